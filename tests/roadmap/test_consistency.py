@@ -76,7 +76,10 @@ def test_a_fleet_carries_the_rate_of_the_customers_mix_not_of_the_decode_sweep(r
     )
     rate = 16 * 2 / 3600 * 1e6 / found["mix"]["cost_per_million_output_tokens"]
     assert found["today"]["output_tokens_per_s"] == pytest.approx(3 * rate, rel=0.1)
-    assert f" {found['judgement']['gpus_after']} would do" in found["verdict"]["buying"]
+    after, planned = found["judgement"]["gpus_after"], found["plans"][0]["gpus"]
+    assert after < planned
+    assert f" {after} may do" in found["verdict"]["buying"]
+    assert f"needs {planned}, so rely on a lower figure only once" in found["verdict"]["buying"]
     assert any("varied length" in caution for caution in found["cautions"])
 
 

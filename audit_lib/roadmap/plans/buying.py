@@ -39,6 +39,8 @@ def with_buying(
     if measured.demand and planning_of(measured).calibrated:
         after = fleet_after(budget, items, saving)
         case, figures = _for_the_demand(verdict, measured, budget, after, changes)
+        if case == "unknown.light_test" or all(one.measured_as for one in items if one.saving):
+            figures["planned"] = None
     elif verdict.constraint == "unknown" or verdict.confidence == "low":
         case = "unknown.unsure"
     elif verdict.constraint == "underload":
@@ -48,7 +50,7 @@ def with_buying(
     else:
         case = "unknown.unsure" if measured.demand else "unknown.no_demand"
     answers: dict[str, ScaleOut] = {"buy": "buy", "defer": "defer", "unknown": "unknown"}
-    buying = WORDS(f"buying.{case}", **figures)
+    buying = f"{WORDS(f'buying.{case}', **figures)} {WORDS('buying.planned', **figures)}".strip()
     return replace(verdict, scale_out=answers[case.partition(".")[0]], buying=buying)
 
 
@@ -68,6 +70,7 @@ def _for_the_demand(
     each, carried = today.gpus // planning.replicas, rate * planning.replicas
     as_it_is = each * (budget.replicas(0) or 1)
     sure, tuned, worst = _after_changes(planning, after or Range(1, 1, 1))
+    planned = best.gpus if (best := planning.own and planning.own.best) else 0
     stated = bool(measured.demand and measured.demand.replicas)
     figures: dict[str, object] = {
         **load,
@@ -79,6 +82,7 @@ def _for_the_demand(
         "tuned": tuned if tuned < as_it_is else None,
         "fewer": tuned if tuned < today.gpus else None,
         "worst": worst,
+        "planned": planned if tuned < min(planned, as_it_is) else None,
         "more": max(0, tuned - today.gpus),
         "surely": sure - today.gpus if sure < tuned else None,
         "stated": stated,
