@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from audit_lib.example.routing import DENSE_LAYERS, MOE_LAYERS, routing_of
+from audit_lib.example.routing import DENSE_LAYERS, MOE_LAYERS, Routing, routing_of
 from audit_lib.example.scenarios import GPUS, PREFILL_GRAPH_TOKENS, SLOW_RANK, Scenario
 
 BYTES_PER_S, FP8_FLOPS, BF16_FLOPS = 4.8e12, 1979e12, 989e12
@@ -168,7 +168,7 @@ def _attention(batch: Batch) -> Kernel:
 
 def _experts(scenario: Scenario, tokens: int, prefill: bool, rows: int, columns: int) -> Kernel:
     """A GPU reads each of its experts that any token picked, and multiplies for every pick."""
-    picks = _picks_by_gpu(scenario, tokens)
+    picks = _picks_by_gpu(routing_of(scenario), tokens)
     memory_s = (picks > 0) * (rows * columns / BYTES_PER_S)
     arithmetic_s = picks * (2 * rows * columns / FP8_FLOPS)
     bandwidth, arithmetic = _MOE_EFFICIENCY[scenario.moe_runner]
@@ -179,9 +179,8 @@ def _experts(scenario: Scenario, tokens: int, prefill: bool, rows: int, columns:
     return Kernel(name, seconds, memory_s[:, 0].sum() / rank_0, arithmetic_s[:, 0].sum() / rank_0)
 
 
-@lru_cache(maxsize=1)
-def _picks_by_gpu(scenario: Scenario, tokens: int) -> NDArray[np.int64]:
-    routing = routing_of(scenario)
+@lru_cache(maxsize=128)
+def _picks_by_gpu(routing: Routing, tokens: int) -> NDArray[np.int64]:
     return routing.by_gpu(routing.picks(tokens))
 
 

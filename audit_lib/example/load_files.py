@@ -4,6 +4,7 @@ import itertools
 import json
 from collections.abc import Iterator
 from datetime import timedelta
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ _SHORT_BUCKETS = (0.01, 0.015, 0.02, 0.025, 0.03, 0.035, 0.04, 0.06, 0.08, 0.1, 
 _IDLE_W, _SPINNING_W, _WORKING_W = 115, 230, 610
 
 
+@lru_cache(maxsize=16)
 def _latencies(run: Run) -> dict[str, NDArray[np.float64]]:
     """In seconds. A token's gap is its decode step and any prefill that came before it."""
     sent, first, finished, tokens = np.array(

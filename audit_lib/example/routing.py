@@ -27,16 +27,20 @@ class Routing:
         return np.take_along_axis(picks, self.slots, axis=1).reshape(MOE_LAYERS, GPUS, -1)
 
 
-@cache
 def routing_of(scenario: Scenario) -> Routing:
+    return _routing(scenario.hot_gpu_weight, scenario.placed)
+
+
+@cache
+def _routing(hot_gpu_weight: float, placed: bool) -> Routing:
     rng = np.random.default_rng(671)
     groups = rng.lognormal(0, 0.2, (MOE_LAYERS, GPUS))
-    groups[:, HOT_RANK] *= scenario.hot_gpu_weight
+    groups[:, HOT_RANK] *= hot_gpu_weight
     weights = groups.repeat(EXPERTS // GPUS, axis=1) * rng.lognormal(0, 0.55, (MOE_LAYERS, EXPERTS))
     # A token picks an expert at most once, which bounds the hottest expert's share.
     weights = np.minimum(weights, 0.4 / TOP_K * weights.sum(axis=1, keepdims=True))
     shares = weights / weights.sum(axis=1, keepdims=True)
-    if not scenario.placed:
+    if not placed:
         return Routing(shares, np.tile(np.arange(EXPERTS), (MOE_LAYERS, 1)))
     # Deal the experts out, hottest first, back and forth over the GPUs.
     rounds = np.argsort(-shares, axis=1).reshape(MOE_LAYERS, -1, GPUS)

@@ -1,6 +1,7 @@
 """The simulated server and its traffic: a healthy pair, and what each bottleneck changes."""
 
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 from typing import Any
 
 from audit_lib.params.synthetic import Bottleneck, Synthetic
@@ -16,7 +17,7 @@ SLOW_RANK = 3
 HOT_RANK = 5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Scenario:
     """DeepSeek-V3 in FP8 on 8 H200, with TP 8 and EP 8.
 
@@ -38,7 +39,7 @@ class Scenario:
     sweep: tuple[int, ...] = (32, 64, 128, 192)
     focus: int = 128
 
-    @property
+    @cached_property
     def pool_tokens(self) -> int:
         free_gib = self.mem_fraction * GPU_GIB - WEIGHTS_GIB - CONTEXT_GIB
         return int(free_gib * 2**30 / KV_BYTES_PER_TOKEN)
@@ -47,7 +48,7 @@ class Scenario:
     def running_limit(self) -> int:
         return self.max_running or 2048
 
-    @property
+    @cached_property
     def graph_batches(self) -> list[int]:
         return [1, 2, 4, 8, 12, *range(16, self.graph_max_batch + 1, 8)]
 
@@ -76,6 +77,7 @@ _PLANTED: dict[Bottleneck, tuple[dict[str, Any], dict[str, Any]]] = {
 }
 
 
+@cache
 def scenario_for(spec: Synthetic) -> Scenario:
     fault, fix = _PLANTED[spec.bottleneck]
     return replace(Scenario(**fault), **(fix if spec.fixed else {}))
