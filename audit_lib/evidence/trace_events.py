@@ -54,8 +54,13 @@ class EventStream:
             while not self.closed:
                 chunk, ahead = ahead.result(), unpacker.submit(self._stream.read, self._batch_bytes)
                 data = rest + chunk
-                events, rest = (chunk and _whole_events(data)) or self._one_by_one(data, not chunk)
-                yield events
+                whole = _whole_events(data)
+                if whole:
+                    events, rest = whole
+                    yield events
+                if not (whole and chunk):
+                    events, rest = self._one_by_one(rest if whole else data, not chunk)
+                    yield events
                 if not chunk:
                     break
                 if len(rest) > EVENT_BYTES:
