@@ -4,8 +4,12 @@ import logging
 import os
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from queue import SimpleQueue
 from typing import Any, Self
 
 import papermill
@@ -15,11 +19,14 @@ from nbclient.exceptions import DeadKernelError
 from papermill.exceptions import PapermillExecutionError
 
 from audit_lib.errors import AuditError
+from audit_lib.present.steps import STEPS
 from audit_lib.private import redact
 
 logging.getLogger("papermill").setLevel(logging.ERROR)
 
 _START_S = 300
+# A kernel waits while papermill's thread waits for its turn, which it does at every message.
+_SWITCH_S = 0.0002
 _WARM_UP = "__import__('audit_lib.engagement.jupyter', fromlist=['*']).warm_up()"
 _FORGET = "get_ipython().reset(); __import__('gc').collect()"
 
@@ -113,3 +120,45 @@ class Kernel:
             client.execute(_FORGET, silent=True, reply=True, timeout=_START_S)
         finally:
             client.stop_channels()
+
+
+@contextmanager
+def side_by_side(
+    kernels: Sequence[Kernel], notebooks: Sequence[Path], run_in: Callable[[Kernel, Path], None]
+) -> Iterator[Iterator[Path]]:
+    """Runs the notebooks in the background, and gives each one as it is done.
+
+    After a failure or an interrupt, none is begun. The first kernel takes those that search with
+    the model, so that it searches only once.
+    """
+    searching = [STEPS[step].notebook[:2] for step in ("scope", "cost", "roadmap")]
+    first = [path for path in notebooks if path.name[:2] in searching]
+    waiting = deque([*first, *reversed([path for path in notebooks if path not in first])])
+    done: SimpleQueue[Path | None] = SimpleQueue()
+
+    def work(kernel: Kernel) -> None:
+        take = waiting.popleft if kernel is kernels[0] else waiting.pop
+        try:
+            while notebook := next_waiting(take):
+                run_in(kernel, notebook)
+                done.put(notebook)
+        finally:
+            waiting.clear()
+            done.put(None)
+
+    def next_waiting(take: Callable[[], Path]) -> Path | None:
+        with suppress(IndexError):
+            return take()
+        return None
+
+    usual = sys.getswitchinterval()
+    with ThreadPoolExecutor(len(kernels) or 1) as pool:
+        try:
+            sys.setswitchinterval(_SWITCH_S)
+            working = [pool.submit(work, kernel) for kernel in kernels]
+            yield (notebook for _ in kernels for notebook in iter(done.get, None))
+            for future in working:
+                future.result()
+        finally:
+            waiting.clear()
+            sys.setswitchinterval(usual)

@@ -1,7 +1,7 @@
 """What an audit reads: the params, the files they name, and what was captured or simulated."""
 
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -121,13 +121,14 @@ class Inputs:
                 base = study.measured(variant.based_on).evidence
                 evidence = _with_model_of(base, evidence)
                 variant = with_own_count(variant, evidence, base)
-            key = digest(repr(variant), [(file.name, file.sha256) for file in evidence.files])
-            return Measurements(
-                variant,
-                evidence,
-                _worthwhile(mapper, files),
-                lambda name, compute: self.home.cache.remember(f"{name}-{key}", compute),
-            )
+            read = digest([(file.name, file.sha256) for file in evidence.files])
+            key = digest(repr(variant), read)
+
+            def remember(name: str, compute: Callable[[], Any]) -> Any:
+                alone = name in Measurements.OF_THE_EVIDENCE_ALONE
+                return self.home.cache.remember(f"{name}-{read if alone else key}", compute)
+
+            return Measurements(variant, evidence, _worthwhile(mapper, files), remember)
 
         study = Study(self.params, measure, self.notes())
         return study

@@ -2,8 +2,8 @@
 
 import json
 import re
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import asdict
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
 from pathlib import PurePath
 from typing import Any
 
@@ -35,9 +35,31 @@ _NEVER_MASKED = (*STRUCTURE, "$schema", "constraint", "kind", "step", "exhibit",
 _BARE = re.compile(r"[^\W\d_]*|[a-zA-Z]{0,2}[\d.,]+")
 
 
-def publish(inputs: Inputs, run: Run, study: Study) -> None:
+@dataclass(frozen=True)
+class Draft:
+    """A run's files by name, and the notes under which they were made."""
+
+    files: Mapping[str, str | bytes]
+    notes: Notes
+    finished: str
+
+
+def publish(inputs: Inputs, run: Run, study: Study, ahead: Draft | None = None) -> None:
+    """A draft that was made `ahead` is used, unless the notes have changed since."""
     if inputs.identity() != run.record["inputs_digest"]:
         raise AuditError("The evidence changed during this run. Start again once it is complete.")
+    notes = Notes.load(inputs.home.notes_file)
+    made = ahead if ahead and ahead.notes == notes else draft(inputs, run, study)
+    write_papers(run.folder)
+    for name, content in made.files.items():
+        write_whole(run.folder / name, content)
+    run.update(
+        inputs=inputs.record()["inputs"], notes=made.notes.model_dump(), finished=made.finished
+    )
+    inputs.home.drop_stale_cache()
+
+
+def draft(inputs: Inputs, run: Run, study: Study) -> Draft:
     notes = Notes.load(inputs.home.notes_file)
     study = study.under(notes)
     pages = {step: page_of(step, study) for step in STEPS}
@@ -49,12 +71,9 @@ def publish(inputs: Inputs, run: Run, study: Study) -> None:
     outputs: dict[str, str | bytes] = {
         name: build() for page in pages.values() for name, build in page.files.items()
     }
-    with ThreadPoolExecutor(1) as beside:
-        pdf = beside.submit(to_pdf, report)
-        write_papers(run.folder)
     outputs |= {
         "report.html": render("report.html", **report),
-        "report.pdf": pdf.result(),
+        "report.pdf": to_pdf(report),
         "roadmap.md": exports.markdown(report),
         "roadmap.csv": exports.as_csv(entries, report["synthetic"]).encode(
             "utf-8-sig", errors="replace"
@@ -62,12 +81,7 @@ def publish(inputs: Inputs, run: Run, study: Study) -> None:
         "commands.sh": exports.script(report),
         "audit.json": json.dumps(results, indent=1, allow_nan=False),
     }
-    for name, output in outputs.items():
-        write_whole(run.folder / name, output)
-    run.update(
-        inputs=inputs.record()["inputs"], notes=notes.model_dump(), finished=results["finished"]
-    )
-    inputs.home.drop_stale_cache()
+    return Draft(outputs, notes, results["finished"])
 
 
 def _mask(study: Study) -> Mask:

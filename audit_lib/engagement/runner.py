@@ -1,9 +1,7 @@
 """One deployment from params to report: choose the run, execute its notebooks, publish."""
 
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,8 +13,8 @@ from audit_lib.engagement.starter import code_of, notebooks_for, shipped_noteboo
 from audit_lib.errors import AuditError, ParamsError
 from audit_lib.evidence.collect import Mapper
 from audit_lib.files import digest
-from audit_lib.present.figures import figure
-from audit_lib.present.steps import STEPS, page_of
+from audit_lib.present.papers import body_of
+from audit_lib.present.steps import STEPS
 from audit_lib.roadmap.study import Study
 from audit_lib.workspace import Run, code_fingerprint
 
@@ -77,7 +75,8 @@ def carry_out(
     warm: Sequence["Kernel"] = (),
 ) -> None:
     """Safe to call again after a kill: it goes on from the notebooks that are not yet done."""
-    from audit_lib.engagement.execute import Kernel
+    from audit_lib.engagement.execute import Kernel, side_by_side
+    from audit_lib.engagement.publish import draft, publish
 
     inputs, run = job.inputs, job.run
     parameters = {
@@ -103,64 +102,20 @@ def carry_out(
         independent = _as_shipped(left) and not inputs.live
         shared = warm or running.enter_context(warm_kernels(inputs, left, kernels))
         study = prepare(inputs, mapper)
+        ahead = None
         if independent:
-            _side_by_side(shared, left, run_in, meanwhile=lambda: _draw_ahead(inputs, study))
+            with side_by_side(shared, left, run_in) as executed:
+                with suppress(Exception):  # a notebook or the report meets the fault again
+                    ahead = draft(inputs, run, study)
+                for notebook in executed:
+                    body_of((run.folder / notebook.name).read_bytes())
             running.close()
         else:
             for notebook in left:
                 with Kernel(notebook.parent) as kernel:
                     run_in(kernel, notebook)
-        from audit_lib.engagement.publish import publish
-
         progress("report")
-        publish(inputs, run, study.under(inputs.notes()) if independent else inputs.study())
-
-
-def _side_by_side(
-    kernels: Sequence["Kernel"],
-    notebooks: Sequence[Path],
-    run_in: Callable[["Kernel", Path], None],
-    meanwhile: Callable[[], None],
-) -> None:
-    """Each kernel takes the next notebook. After a failure or an interrupt, none is begun.
-
-    The first kernel takes those that search with the model, so that it searches only once.
-    """
-    searching = [STEPS[step].notebook[:2] for step in ("scope", "cost", "roadmap")]
-    first = [path for path in notebooks if path.name[:2] in searching]
-    waiting = deque([*first, *reversed([path for path in notebooks if path not in first])])
-
-    def work(kernel: "Kernel") -> None:
-        take = waiting.popleft if kernel is kernels[0] else waiting.pop
-        try:
-            while notebook := next_waiting(take):
-                run_in(kernel, notebook)
-        finally:
-            waiting.clear()
-
-    def next_waiting(take: Callable[[], Path]) -> Path | None:
-        with suppress(IndexError):
-            return take()
-        return None
-
-    with ThreadPoolExecutor(len(kernels) or 1) as pool:
-        try:
-            working = [pool.submit(work, kernel) for kernel in kernels]
-            meanwhile()
-            for future in working:
-                future.result()
-        finally:
-            waiting.clear()
-
-
-def _draw_ahead(inputs: Inputs, study: Study) -> None:
-    """Put the report's charts in the cache while the notebooks run."""
-    report = study.params.report
-    for step in () if report.mask_names or report.mask else reversed(STEPS):
-        with suppress(Exception):  # a notebook or the report meets the fault again
-            for build in page_of(step, study).exhibits.values():
-                if (exhibit := build()) and exhibit.in_report and exhibit.rows.height:
-                    figure(exhibit, inputs.home.cache)
+        publish(inputs, run, study if independent else inputs.study(), ahead)
 
 
 def _chosen(notebooks: list[Path], steps: Sequence[str]) -> list[Path]:

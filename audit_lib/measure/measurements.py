@@ -41,6 +41,8 @@ class Measurements:
     Imports wait until they are needed, so that a notebook loads only its own analysis.
     """
 
+    OF_THE_EVIDENCE_ALONE = ("logged",)
+
     def __init__(
         self,
         variant: Variant,

@@ -1,11 +1,12 @@
 """Executed notebooks as HTML that opens offline and without Jupyter: the working papers."""
 
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
 from audit_lib.files import write_whole
 from audit_lib.present.html import render
+from audit_lib.present.steps import STEPS
 
 _SHOWN = ["text/html", "image/svg+xml", "image/png", "image/jpeg", "text/markdown", "text/plain"]
 _WIDGET = "application/vnd.jupyter.widget-view+json"
@@ -16,19 +17,25 @@ def paper_of(notebook: Path) -> Path:
 
 
 def write_papers(folder: Path) -> None:
-    """One page for each notebook in a run's folder. A widget needs a kernel, and is left out."""
+    """One page for each notebook in a run's folder."""
     notebooks = sorted(folder.glob("*.ipynb"))
+    others = [paper_of(other).name for other in notebooks]
     for path in notebooks:
-        import nbformat
-
-        notebook = nbformat.read(path, as_version=4)  # type: ignore[no-untyped-call]
-        for cell in notebook.cells:
-            if "outputs" in cell:
-                cell.outputs = [one for one in cell.outputs if _WIDGET not in one.get("data", {})]
-        body, _ = _exporter().from_notebook_node(notebook)
-        others = [paper_of(other).name for other in notebooks]
+        body = body_of(path.read_bytes())
         page = render("paper.html", name=path.stem, run=folder, body=body, others=others)
         write_whole(paper_of(path), page)
+
+
+@lru_cache(maxsize=len(STEPS))
+def body_of(executed: bytes) -> str:
+    """A notebook's cells as HTML. A widget needs a kernel, and is left out."""
+    import nbformat
+
+    notebook = nbformat.reads(executed, as_version=4)  # type: ignore[no-untyped-call]
+    for cell in notebook.cells:
+        if "outputs" in cell:
+            cell.outputs = [one for one in cell.outputs if _WIDGET not in one.get("data", {})]
+    return str(_exporter().from_notebook_node(notebook)[0])
 
 
 @cache

@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from audit_lib.engagement import runner
+from audit_lib import open_audit
+from audit_lib.engagement import publish, runner
 from audit_lib.engagement.starter import is_unedited_template
 from tests.engagement.helpers import SWEEP, cli, deployment, notebook, results, runs
 
@@ -86,6 +87,20 @@ def test_a_pattern_passes_over_the_templates_and_files_left_out_are_named(tmp_pa
     assert done.returncode == 0
     assert "offline.yaml is an unedited template" in done.stderr
     assert "acme/sweep.csv was left out. The file is empty" in done.stderr
+
+
+def test_a_note_made_while_the_notebooks_run_is_in_the_report(tmp_path, monkeypatch):
+    params, drafted = deployment(tmp_path), publish.draft
+
+    def draft_then_note(*arguments):
+        monkeypatch.setattr(publish, "draft", drafted)
+        made = drafted(*arguments)
+        open_audit(params, out_dir=tmp_path / "reports").note("The contract ends in May.")
+        return made
+
+    monkeypatch.setattr(publish, "draft", draft_then_note)
+    assert cli("run", params, "--steps", "0", cwd=tmp_path).returncode == 0
+    assert "The contract ends in May." in (runs(tmp_path)[0] / "report.html").read_text()
 
 
 def test_wrong_params_exit_2_and_name_the_key(tmp_path):
