@@ -9,6 +9,7 @@ A sentence is left out if one of its figures is None or is not given.
 
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from string import Formatter
 from typing import Any
@@ -20,11 +21,16 @@ class Words:
     """The sentences and labels of a TOML file beside a module: `Words(__file__)`.
 
     `words["causes.idle"]` gives an entry as it is stored. `words("idle.title", share=0.05)` fills
-    in a sentence, or a list of sentences, which it joins.
+    in a sentence, or a list of sentences, which it joins. The file is read when it is first used,
+    and once for all the modules that share it.
     """
 
     def __init__(self, beside: str, name: str = "words.toml") -> None:
-        self.tables = tomllib.loads(Path(beside).with_name(name).read_text(encoding="utf-8"))
+        self.file = Path(beside).with_name(name)
+
+    @property
+    def tables(self) -> dict[str, Any]:
+        return _read(self.file)
 
     def __getitem__(self, key: str) -> Any:
         found: Any = self.tables
@@ -38,6 +44,11 @@ class Words:
     def first(self, key: str, /, **figures: object) -> str:
         """Of a list of sentences, the first whose figures are known."""
         return say_first(self[key], figures)
+
+
+@cache
+def _read(file: Path) -> dict[str, Any]:
+    return tomllib.loads(file.read_text(encoding="utf-8"))
 
 
 def say(sentences: str | Sequence[str], figures: Mapping[str, Any]) -> list[str]:
