@@ -18,6 +18,7 @@ from audit_lib.evidence.bundle import Evidence, FileReading
 from audit_lib.evidence.formats import read_file
 from audit_lib.evidence.unpacking import as_stream, snapshot
 from audit_lib.files import Cache, digest
+from audit_lib.words import Words
 
 __all__ = [
     "Found",
@@ -29,6 +30,8 @@ __all__ = [
     "read_found",
     "still_holds",
 ]
+
+WORDS = Words(__file__)
 
 Mapper = Callable[[Callable[[Any], Any], Iterable[Any]], Iterable[Any]]
 _NO_CACHE = Cache()
@@ -103,7 +106,7 @@ def read_all(files: Sequence[Found], cache: Cache = _NO_CACHE, mapper: Mapper = 
         for reading in done[file] if file in done else read(file):
             identity = reading.content or reading.sha256
             if reading.records and identity in first_with:
-                note = f"It has the same content as {first_with[identity]}, so it counts once."
+                note = WORDS("files.repeated", first=first_with[identity])
                 reading = replace(reading, records=(), warnings=(note,), doubts=())
             first_with.setdefault(identity, reading.name)
             readings.append(reading)
@@ -114,14 +117,14 @@ def read_found(file: Found, cache: Cache = _NO_CACHE) -> list[FileReading]:
     """One reading, or one for each member of an archive."""
     try:
         if file.path.exists() and not file.path.is_file():
-            error = EvidenceError("It is not a regular file", "Save the output to a file first")
+            error = EvidenceError(*WORDS["problems.not_a_file"])
             return [FileReading(file.name, problem=str(error))]
         budget = archives.Budget(file.path.stat().st_size)
         return cache.remember(_key(file), lambda: list(_read(file, cache.folder, budget, 0)))
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):  # no fault of the file's
             raise AuditError(f"The disk filled while {file.name} was unpacked.") from None
-        problem = f"It cannot be read ({error.strerror}). Check the path, permissions and disk."
+        problem = WORDS("files.unreadable", why=str(error.strerror))
         return [FileReading(file.name, problem=problem)]
 
 

@@ -13,6 +13,9 @@ from audit_lib.evidence import torch_archive
 from audit_lib.evidence.record import Record
 from audit_lib.evidence.sheet import Sheet, find_header, read_sheet
 from audit_lib.evidence.source import Source
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 _MAP_KEYS = ("physical_to_logical_map", "last_physical_to_logical_map")
 _JSON_KEY = re.compile(r'(?<!\\)"(logical_count|(last_)?physical_to_logical_map)"\s*:\s*\[', re.I)
@@ -240,7 +243,7 @@ def _from_sheet(sheet: Sheet, source: Source) -> NDArray[np.float64]:
         for at, expert in columns.items():
             count = None if layer is None or expert is None else sheet.number(row[at], line)
             if layer is None or expert is None or count is None:
-                source.warn("Cells without a layer, an expert and a count were taken as no picks.")
+                source.warn(WORDS("experts.empty_cells"))
             else:
                 cells.append((step, layer, expert, count))
     if not cells:
@@ -248,10 +251,10 @@ def _from_sheet(sheet: Sheet, source: Source) -> NDArray[np.float64]:
     table = np.array(cells)
     where = table[:, :3].astype(np.int64)
     if where[:, 2].min() == 1 and where[:, 2].max() % 2 == 0:
-        source.warn("Its experts are numbered from 1; they are shown from 0, as SGLang has them.")
+        source.warn(WORDS("experts.from_one"))
         where[:, 2] -= 1
     if len(np.unique(where, axis=0)) < len(where):
-        source.warn("Rows that repeat a layer and expert, such as one for each rank, were added.")
+        source.warn(WORDS("experts.repeated"))
     shape = (where.max(axis=0) + 1).tolist()
     _check_size(*shape)
     counts = np.zeros(shape)

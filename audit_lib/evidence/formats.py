@@ -12,6 +12,9 @@ from audit_lib.evidence.record import Record
 from audit_lib.evidence.source import HEAD_BYTES, Rewritten, Source
 from audit_lib.private import redact
 from audit_lib.text import SYNTHETIC_MARK
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 # Modules of this package with `recognises` and `read`. The first to recognise a file reads it.
 READERS = (
@@ -32,11 +35,11 @@ READERS = (
     "server_log",
 )
 _UNSUPPORTED = (
-    (b"7z\xbc\xaf", "It is a 7-Zip archive", "Unpack it, or pack it as zip or tar"),
-    (b"Rar!", "It is a RAR archive", "Unpack it, or pack it as zip or tar"),
-    (b"\x1f\x8b", "It was compressed twice", "Unpack it once with `gunzip`"),
-    (b"PK\x03\x04", "It is a document or a damaged zip", "Save it as text, or copy it again"),
-    (b"version https://git-lfs", "It is a Git LFS pointer", "Fetch the file with `git lfs pull`"),
+    (b"7z\xbc\xaf", WORDS["problems.seven_zip"]),
+    (b"Rar!", WORDS["problems.rar"]),
+    (b"\x1f\x8b", WORDS["problems.packed_twice"]),
+    (b"PK\x03\x04", WORDS["problems.document"]),
+    (b"version https://git-lfs", WORDS["problems.lfs_pointer"]),
 )
 _COMPARE_BELOW_BYTES = 32 * 2**20
 
@@ -57,8 +60,8 @@ def read_file(path: Path, name: str | None = None, size_bytes: int | None = None
     except (OSError, MemoryError):
         raise
     except Exception as error:
-        cause = f"It looks like a known format but breaks its layout ({type(error).__name__})"
-        remedy = "Export it again with the tool that made it; if that does not help, report a bug"
+        cause = WORDS("files.broken", error=type(error).__name__)
+        remedy = WORDS("files.broken_remedy")
         reading = replace(reading, problem=str(EvidenceError(cause, remedy)))
     warnings, doubts = (tuple(map(redact, texts)) for texts in (source.warnings, source.doubts))
     return replace(reading, warnings=warnings, doubts=doubts)
@@ -87,7 +90,7 @@ def _records(source: Source) -> list[Record]:
             records = _records(table)
             source.take_warnings(table)
             return records
-    for magic, cause, remedy in _UNSUPPORTED:
+    for magic, (cause, remedy) in _UNSUPPORTED:
         if source.raw_head.startswith(magic):
             raise EvidenceError(cause, remedy)
     raise EvidenceError(

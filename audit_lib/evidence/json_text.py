@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from audit_lib.errors import EvidenceError
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 # At the start of a line, or straight after curl's progress meter.
 OPENING = re.compile(r'(?:^|\r|--:--:-- +[\d.]+[kM]?)(?=(?:\[\s*)?\{\s*")', re.MULTILINE)
@@ -56,8 +59,7 @@ def values(blocks: Iterable[str], lines_above: int, warn: Callable[[str], None])
                 f"The JSON is cut off or malformed at {where} ({cause})",
                 "Correct that place, or copy the file again once it is fully written",
             )
-        more = f" and in {len(others)} more places" if others else ""
-        warn(f"The JSON is cut off or malformed at {where}{more}; what is whole was read.")
+        warn(WORDS.first("json.malformed", where=where, more=len(others) or None))
 
 
 def _not_as_written(cause: str) -> EvidenceError:

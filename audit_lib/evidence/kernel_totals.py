@@ -11,6 +11,9 @@ from audit_lib.errors import EvidenceError
 from audit_lib.evidence.record import Record
 from audit_lib.evidence.sheet import Sheet, find_header, key, read_sheet
 from audit_lib.evidence.source import Source
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 _TIMES = {"total_time": "total_ns", "med": "median_ns", "min": "min_ns", "max": "max_ns"}
 _TIME_COLUMN = re.compile(r"(total_time|med|min|max)(?:ian|imum)?(?:_([nuµμm]?)s(?:ec)?)?")
@@ -91,7 +94,7 @@ def read(source: Source) -> list[Record]:
             "Capture under load with `nsys profile --trace=cuda --cuda-graph-trace=node`",
         )
     if skipped := cut + len(rows) - kernels.height:
-        source.warn(f"Rows that are cut off or have no time were left out: {skipped:,}.")
+        source.warn(WORDS("traces.untimed_totals", skipped=skipped))
     return [KernelTotals(file=source.name, kernels=kernels)]
 
 

@@ -11,6 +11,9 @@ from audit_lib.evidence.record import Record
 from audit_lib.evidence.sheet import Sheet, find_header, read_sheet
 from audit_lib.evidence.source import Source
 from audit_lib.evidence.trace import GpuTrace, Trace
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 _TIME_COLUMN = re.compile(r"(start|duration)(?:_(ns|nsec|us|usec|µs|μs|ms|msec|s|sec))?")
 _NANOSECONDS = {"n": 1, "u": 10**3, "µ": 10**3, "μ": 10**3, "m": 10**6, "s": 10**9}
@@ -50,7 +53,7 @@ def read(source: Source) -> list[Record]:
     if not by_device:
         raise trace.no_gpu_events("Capture under load with `nsys profile --trace=cuda,nvtx`")
     if skipped:
-        source.warn(f"Rows that are cut off or have no times were left out: {skipped:,}.")
+        source.warn(WORDS("traces.untimed_rows", skipped=skipped))
     devices = {label: _device(label, index) for index, label in enumerate(sorted(by_device))}
     gpus = [
         GpuTrace(

@@ -13,6 +13,9 @@ from typing import Any
 from audit_lib.evidence import json_text, limits
 from audit_lib.evidence.unpacking import CHUNK_BYTES, as_stream, snapshot, unpacked
 from audit_lib.text import codec_for, without_colour
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 HEAD_BYTES = 256 * 1024
 _BLOCK_CHARACTERS = 8 * 2**20
@@ -117,7 +120,7 @@ class Source:
         if not above.strip() or above.count("\n") > _LINES_ABOVE_JSON or "\0" in above:
             return False
         if json_text.PART_OF_JSON.search(above):
-            self.warn("The text above the first whole JSON value was left out.")
+            self.warn(WORDS("json.text_above"))
         self._start, self._lines_above = len(above), above.count("\n")
         for cached in ("head", "head_text", "documents"):
             self.__dict__.pop(cached, None)

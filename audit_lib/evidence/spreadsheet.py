@@ -8,6 +8,9 @@ from audit_lib.errors import EvidenceError
 from audit_lib.evidence import limits
 from audit_lib.evidence.record import Record
 from audit_lib.evidence.source import Rewritten, Source
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 _ZIP, _XLS = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 _PARTS = (b"xl/workbook", b"xl/worksheets", b"xl/theme", b"opendocument.spreadsheet")
@@ -31,7 +34,7 @@ def read(source: Source, read_csv: Callable[[Source], list[Record]]) -> list[Rec
         except EvidenceError as error:
             problems.append(error)
             tell = source.doubt if typed.recognises(sheet) else source.warn
-            tell(f"Sheet {title!r} was left out. {error}")
+            tell(WORDS("files.sheet_left_out", title=repr(title), error=error))
             continue
         source.take_warnings(sheet, f"Sheet {title!r}: " if len(sheets) > 1 else "")
         records += [one for one in found if not isinstance(one, Benchmark)]

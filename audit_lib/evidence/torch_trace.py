@@ -15,6 +15,9 @@ from audit_lib.evidence.record import Record
 from audit_lib.evidence.source import Source
 from audit_lib.evidence.trace import GpuTrace, Trace, rank_tags
 from audit_lib.evidence.trace_events import EVENTS_START, Event, EventStream
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 # Kineto's categories, today's and those of 2021, in lower case.
 _KINDS = {
@@ -68,9 +71,9 @@ def read(source: Source) -> list[Record]:
         for batch in events.batches():
             tables.add(batch)
     if not events.closed:
-        source.warn("The trace is cut off; only the events that are whole were read.")
+        source.warn(WORDS("traces.cut_off"))
     if skipped := events.skipped + tables.skipped:
-        source.warn(f"Malformed events were left out: {skipped:,}.")
+        source.warn(WORDS("traces.malformed", skipped=skipped))
     header = events.header
     distributed = _mapping(header.get("distributedInfo"))
     gpus = tables.gpus(source.name.rpartition("/")[2], _whole(distributed.get("rank")))

@@ -10,6 +10,9 @@ from xopen import xopen
 
 from audit_lib.errors import EvidenceError
 from audit_lib.evidence import limits
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 CHUNK_BYTES = 2**20
 _UNPACKED_AT_ONCE = 2**17
@@ -36,7 +39,7 @@ def unpacked(path: Path, size_bytes: int, warn: Callable[[str], None]) -> Iterat
             limits.check_unpacked(size, size_bytes)
             yield chunk
     except EOFError:
-        warn("The compressed data is cut off; only what is whole was read.")
+        warn(WORDS("files.cut_off"))
         yield _last_bytes(_opened(path, size_bytes), size)
     except (EvidenceError, MemoryError):
         raise

@@ -7,6 +7,9 @@ from audit_lib.evidence import sheet
 from audit_lib.evidence.benchmark.record import Latency, Run
 from audit_lib.evidence.benchmark.values import amount, at, failure, name, product, ratio, whole
 from audit_lib.evidence.source import Source
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 _JSON_METRIC = re.compile(r'"(?:request|output_token)_throughput"\s*:\s*\{')
 _CSV_METRIC = re.compile(r"output token throughput \((?:tokens/sec|per sec)\)", re.I)
@@ -84,7 +87,7 @@ def _run(export: dict[str, Any], warm_up: bool) -> Run:
         request_rate=amount(_setting(config, "request_rate", "rate")) or None,
         cold=warm_up or None,
         invalid=failure(succeeded, failed)
-        or ("The run was cancelled." if export.get("was_cancelled") is True else None),
+        or (WORDS("invalid.cancelled") if export.get("was_cancelled") is True else None),
         duration_s=product(duration_ms, 1e-3),
         requests=succeeded,
         failed=failed,

@@ -5,6 +5,9 @@ from typing import Any
 from audit_lib.evidence.benchmark.record import Latency, Run
 from audit_lib.evidence.benchmark.values import amount, at, failure, name, product, ratio, whole
 from audit_lib.evidence.source import Source
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 # Requests that a time limit cut off, for each that finished. Their tokens are not counted.
 _MOST_UNFINISHED = 0.5
@@ -63,10 +66,7 @@ def _cut_short(succeeded: int | None, incomplete: Any) -> str | None:
     unfinished = whole(incomplete) or 0
     if not succeeded or unfinished <= _MOST_UNFINISHED * succeeded:
         return None
-    return (
-        f"The time limit cut off {unfinished:,} of {succeeded + unfinished:,} requests, so "
-        "throughput is understated: run it for longer."
-    )
+    return WORDS("invalid.cut_off", unfinished=unfinished, sent=succeeded + unfinished)
 
 
 def _concurrency(strategy: Any) -> int | None:

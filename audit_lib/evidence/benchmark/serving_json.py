@@ -10,6 +10,9 @@ from audit_lib.errors import EvidenceError
 from audit_lib.evidence.benchmark.record import REQUEST_COLUMNS, Latency, Run
 from audit_lib.evidence.benchmark.values import amount, failure, name, product, ratio, whole
 from audit_lib.evidence.source import Source
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 Row = dict[str, Any]
 
@@ -35,7 +38,7 @@ def read(source: Source) -> list[Run]:
         source.doubt(lost)
     results = [row for row in rows if _is_result(row)]
     if len(results) < len(rows):
-        source.warn(f"{len(rows) - len(results)} of {len(rows)} rows are not benchmark results.")
+        source.warn(WORDS("reports.other_rows", others=len(rows) - len(results), rows=len(rows)))
     return [_with_server(run_from(row), row, source) for row in results]
 
 
@@ -53,7 +56,7 @@ def _with_server(run: Run, row: Row, source: Source) -> Run:
         workers = tuple(from_reply(one, source.name) for one in replies_in(reply) or [reply])
         return replace(run, server=from_reply(reply, source.name), workers=workers)
     except EvidenceError as error:
-        source.warn(f"A row's server_info was left out. {error}")
+        source.warn(WORDS("reports.server_info", error=error))
         return run
 
 

@@ -7,6 +7,9 @@ from audit_lib.evidence.benchmark.record import Benchmark, Run
 from audit_lib.evidence.benchmark.serving_json import Row, run_from
 from audit_lib.evidence.record import Record
 from audit_lib.evidence.source import Source
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 _BANNER = "serving benchmark result"
 # Progress bars can push the first report far down the file.
@@ -59,7 +62,7 @@ def read(source: Source) -> list[Run]:
     runs = []
     for row, ended in _rows(source.lines()):
         if not ended:
-            source.warn("A report is cut off; the figures that it lacks are unknown.")
+            source.warn(WORDS("reports.cut_off"))
         runs += _runs([row])
     return runs
 

@@ -18,6 +18,9 @@ from audit_lib.evidence.benchmark.typed_columns import (
 from audit_lib.evidence.benchmark.typed_rows import runs_in
 from audit_lib.evidence.benchmark.values import name
 from audit_lib.evidence.source import Source
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 Rows = dict[int, list[str]]
 Table = tuple[str, list[Run]]
@@ -53,11 +56,7 @@ def as_sweeps(tables: Sequence[Table], source: Source) -> list[Run]:
         return [run for _, runs in tables for run in runs]
     titles = [title for title, _ in tables]
     names = [t if t and titles.count(t) == 1 else f"table {n}" for n, t in enumerate(titles, 1)]
-    source.doubt(
-        f"It holds {len(tables)} tables ({', '.join(names)}), which were read as separate sweeps. "
-        "The cost is that of one of them: the first, unless another bears this variant's name or "
-        "SGLang's."
-    )
+    source.doubt(WORDS("typed.several", count=len(tables), names=", ".join(names)))
     return [
         replace(run, label=name(f"{run.label or ''} {title}"))
         for title, (_, runs) in zip(names, tables, strict=True)
@@ -88,7 +87,7 @@ def _parts(table: sheet.Sheet, source: Source) -> Iterator[Table]:
     for row, line in zip(table.rows, table.line_numbers, strict=True):
         first, *others = filter(None, row)
         if sheet.key(first) in _SUMMARY_ROWS or row[0].startswith("#") or set(first) <= set(".…"):
-            source.warn(f"Line {line} is a comment or a total, and was left out.")
+            source.warn(WORDS("typed.comment", line=line))
         elif others or not re.search(r"[^\W\d]{2}", first):
             _check_commas(table, columns, row, line)
             rows[line] = row
@@ -120,19 +119,12 @@ def _doubt_columns(table: sheet.Sheet, columns: dict[str, Column], source: Sourc
     for one in columns.values():
         if one.scale is None and any(row[one.index][-1:].isdigit() for row in table.rows):
             label = table.header[one.index]
-            source.warn(f"Column {label!r} has no unit and was left out: add 'ms' or 's' to it.")
+            source.warn(WORDS("typed.no_unit", label=repr(label)))
     if not any(field.endswith("_rate") for field in columns.keys() - {"request_rate", "user_rate"}):
-        accepted = "" if "accept_length" in columns else " Each step was taken to yield one token."
-        source.doubt(
-            "Throughput was derived from the batch and the step time. That leaves out prefill and "
-            f"idle time, so the real cost is higher.{accepted}"
-        )
+        source.doubt(WORDS("typed.derived", accept_length="accept_length" in columns))
     stated = _UNIT_IN_TITLE.search(table.title)
     if stated and (stated[1] or stated[2]).lower() not in " ".join(table.keys):
-        source.doubt(
-            f"The table's title says {stated[0]!r}, but its header does not, and the header was "
-            "followed. If the title is right, put that in the name of the throughput column."
-        )
+        source.doubt(WORDS("typed.unit_in_title", unit=repr(stated[0])))
 
 
 def _check_commas(
@@ -157,13 +149,13 @@ def _runs(table: sheet.Sheet, columns: dict[str, Column], rows: Rows, source: So
     columns = dict(columns)
     tp = columns.pop("tp", None)
     if tp and "gpus" not in columns and len({row[tp.index] for row in rows.values()}) > 1:
-        source.doubt("TP varies, and was read as the GPU count: add a column gpus if it is not.")
+        source.doubt(WORDS("typed.tp_varies"))
         columns["gpus"] = tp
     found = []
     for line, row in rows.items():
         runs = runs_in(table, columns, row, line)
         if not (runs := [run for run in runs if run.output_tokens_per_s or run.input_tokens_per_s]):
-            source.warn(f"Line {line} has no throughput and was left out.")
+            source.warn(WORDS("typed.no_throughput", line=line))
         found += [(line, run) for run in runs]
     lines = [line for line, _ in found]
     found = list(zip(lines, spelt_alike(_filled_down([run for _, run in found])), strict=True))

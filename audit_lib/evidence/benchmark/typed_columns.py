@@ -8,6 +8,9 @@ from audit_lib.errors import EvidenceError
 from audit_lib.evidence import sheet
 from audit_lib.evidence.benchmark.typed_units import MILLISECONDS, RateUnit, rate_unit
 from audit_lib.evidence.source import Source
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 RATES = ("output_rate", "input_rate", "total_rate")
 LOADS_IN_WORDS = {"single": 1, "single_stream": 1, "peak": None, "max": None, "inf": None}
@@ -130,7 +133,7 @@ def find_columns(table: sheet.Sheet, source: Source) -> dict[str, Column]:
         if index in rates:
             columns[name] = Column(index, unit=_understood(label))
             if name not in RATES[1:] and columns[name].unit.tokens is None:
-                source.warn(f"Column {label!r} was read as output tokens.")
+                source.warn(WORDS("typed.as_output", label=repr(label)))
         elif "." in name:
             scale = next((MILLISECONDS[word] for word in words if word in MILLISECONDS), None)
             columns.setdefault(name, Column(index, scale))

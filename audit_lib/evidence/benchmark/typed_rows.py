@@ -9,6 +9,9 @@ from audit_lib.evidence.benchmark.record import Latency, Run
 from audit_lib.evidence.benchmark.typed_columns import LOADS_IN_WORDS, RATES, Column
 from audit_lib.evidence.benchmark.typed_units import MILLISECONDS, RateUnit, rate_unit
 from audit_lib.evidence.benchmark.values import amount, failure, name, product, ratio, whole
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 Cells = dict[str, Any]
 
@@ -168,7 +171,7 @@ def _run(cells: Cells, per_gpu: bool, line: int) -> Run:
         concurrency=whole(cells.get("concurrency")) or None,
         concurrency_per_gpu=cells.get("batch_per_gpu") or None,
         request_rate=cells.get("request_rate") or None,
-        invalid=failure(requests, failed) or ("It is marked as not valid." if marked else None),
+        invalid=failure(requests, failed) or (WORDS("invalid.marked") if marked else None),
         duration_s=cells.get("duration"),
         requests=requests,
         failed=failed,

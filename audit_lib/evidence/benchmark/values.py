@@ -3,6 +3,9 @@
 from typing import Any
 
 from audit_lib.private import redact
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 # Beyond any count, rate or time that a benchmark reports, and far inside a 64-bit integer.
 _LARGEST = 1e15
@@ -47,7 +50,7 @@ def product(one: float | None, other: float | None) -> float | None:
 def failure(succeeded: int | None, failed: int | None) -> str | None:
     """Why a run with these counts is invalid, if it is."""
     if succeeded == 0:
-        return "No request succeeded."
+        return WORDS("invalid.none_succeeded")
     if succeeded and failed and failed > _TOLERATED_FAILURES * (succeeded + failed):
-        return f"{failed:,} of {succeeded + failed:,} requests failed."
+        return WORDS("invalid.failed", failed=failed, sent=succeeded + failed)
     return None

@@ -7,8 +7,11 @@ from audit_lib.evidence.metrics.readings import RATE
 from audit_lib.evidence.metrics.samples import COUNTER, SERIES, Metrics, metrics_in
 from audit_lib.evidence.record import Record
 from audit_lib.evidence.source import Source
+from audit_lib.words import Words
 
 __all__ = ["COUNTER", "RATE", "SERIES", "Metrics", "read", "recognises"]
+
+WORDS = Words(__file__)
 
 _FORMATS = (query_json, exposition, grafana)
 
@@ -28,5 +31,5 @@ def read(source: Source) -> list[Record]:
             "Start the server with --enable-metrics, send it a request, and capture them again",
         )
     if found[0] and found[0].queried and found[0].samples["time_s"].n_unique() == 1:
-        source.warn("It holds one moment only, and a history needs a range of time.")
+        source.warn(WORDS("warnings.one_moment"))
     return [record for record in found if record]

@@ -12,6 +12,9 @@ from audit_lib.errors import EvidenceError
 from audit_lib.evidence.clock import clock_seconds
 from audit_lib.evidence.metrics.readings import NAME, VALUES, Readings, labels_in, unix_seconds
 from audit_lib.evidence.source import Source
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 _SERIES = re.compile(
     r"^\s*(?:# (?:HELP|TYPE) )?(?:(?:sglang|vllm)[:_]|DCGM_FI_)\w+(?:\{| [\d\w])", re.MULTILINE
@@ -46,7 +49,7 @@ def read(source: Source) -> Readings:
     is_sample = col("series").is_not_null() & col("value").is_not_null()
     stray = lines.filter(~is_sample, col("marked_s").is_null())["line"]
     if len(stray):
-        source.warn(f"Lines that are not samples were left out, first line {stray[0]}.")
+        source.warn(WORDS("warnings.stray_lines", line=stray[0]))
     samples = lines.with_columns(
         col("marked_s").forward_fill(), mark=col("marked_s").is_not_null().cum_sum()
     ).filter(is_sample)

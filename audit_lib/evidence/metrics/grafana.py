@@ -14,6 +14,9 @@ from audit_lib.evidence.metrics.legends import Legend, legend_of, named
 from audit_lib.evidence.metrics.readings import NAME, Labels, Readings, unix_seconds
 from audit_lib.evidence.sheet import Sheet, find_header, read_sheet
 from audit_lib.evidence.source import Source
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 _TIME = re.compile(r"(?:time|timestamp|date|datetime|date_time|hour)(?:_(?:utc|local|m?s))?")
 _VALUE = re.compile(r"value(?:_[a-z])?")
@@ -66,7 +69,7 @@ def read(source: Source) -> Readings:
         elif not legend_of(title):
             unknown.append(title[:40])
     if unknown and found:
-        source.warn(f"These series are not ones that the audit reads: {', '.join(unknown[:5])}.")
+        source.warn(WORDS("warnings.unknown_series", titles=", ".join(unknown[:5])))
     _refuse_twins(found)
     return Readings.of(found, zoned)
 
@@ -128,12 +131,12 @@ def _values(
     scales = {suffix: legend.scale_of(suffix) for suffix in suffixes}
     problem = None
     if None in scales.values():
-        problem = "its unit is not stated. Put it in the header, as in (ms) or tokens/s"
+        problem = WORDS("why.no_unit")
     elif legend.name.endswith(("_total", "_sum", "_count", "_bucket")) and suffixes - {""}:
-        problem = "its counts are rounded. Export it again with Formatted data switched off"
+        problem = WORDS("why.rounded")
     if problem:
         tell = source.warn if legend.unit == "seconds" else source.doubt
-        tell(f"{legend.title[:80]!r} was left out: {problem}.")
+        tell(WORDS("warnings.left_out", title=repr(legend.title[:80]), why=problem))
         return pl.Series([None] * len(cells), dtype=pl.Float64)
     scaled = [value and value * (scales[suffix] or 1) for value, suffix in cells]
     values = pl.Series(scaled, dtype=pl.Float64)

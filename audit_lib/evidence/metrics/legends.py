@@ -10,6 +10,9 @@ from audit_lib.evidence.benchmark.typed_units import MILLISECONDS, RateUnit, rat
 from audit_lib.evidence.metrics.readings import NAME, RATE, Labels
 from audit_lib.evidence.sheet import key
 from audit_lib.evidence.source import Source
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 _LEGENDS = tomllib.loads(Path(__file__).with_name("legends.toml").read_text("utf-8"))["legend"]
 _METRIC = re.compile(r"(?<![A-Za-z\d])(?:(?:sglang|vllm)[:_][a-z\d]+_\w+|DCGM_FI_\w+)")
@@ -69,7 +72,7 @@ def named(title: str, source: Source) -> Legend | None:
         panel = legend_of(_EXPORT_SUFFIX.sub("", source.name.rpartition("/")[2]), title)
         legend = panel and replace(panel, title=f"{title} in {panel.title}".removeprefix(" in "))
     if legend and legend.doubt:
-        source.doubt(f"{legend.title[:80]!r} was left out: {legend.doubt}.")
+        source.doubt(WORDS("warnings.left_out", title=repr(legend.title[:80]), why=legend.doubt))
     return legend if legend and legend.name and not legend.doubt else None
 
 
@@ -121,14 +124,14 @@ def _of_query(title: str, metric: str, words: str, beside: str) -> Legend:
     if name.endswith("_seconds") and beside:
         return Legend(title, f"{name}:{_statistic(key(beside))}", "seconds")
     if re.search(r"[)\]]\s*[-+*/]|[*/]\s*(?:\d|sum|rate)|\d\s*\*", words):
-        return Legend(title, name, doubt="its query does arithmetic. Export the metric itself")
+        return Legend(title, name, doubt=WORDS("why.arithmetic"))
     of_one = re.search(r"\b(?:avg|max|min)\s*\(", words) and " by" not in words
     if of_one and re.search("_reqs|_total|throughput", name):
-        return Legend(title, name, doubt="it is one server's figure. Export the sum")
+        return Legend(title, name, doubt=WORDS("why.one_server"))
     if increase := _INCREASE.search(words):
         return Legend(title, name + RATE, "rate", 1 / int(increase[1]) / _SECONDS_IN[increase[2]])
     if "increase(" in words:
-        return Legend(title, name, doubt="its period is not stated. Export a rate")
+        return Legend(title, name, doubt=WORDS("why.no_period"))
     if _RATE.search(words) and name.endswith(("_total", "_sum", "_count", "_bucket")):
         return Legend(title, name + RATE, "rate")
     return Legend(title, name, "share" if name.endswith("_usage") else "raw")
@@ -141,7 +144,7 @@ def _of_words(title: str, words: str, beside: str) -> Legend | None:
     unit = rate_unit(plain)
     if rule is None:
         vague = unit.period_s and unit.tokens in (None, "total") and "tok" in text
-        doubt = "it does not say that its tokens are output or input. Name it so in the header"
+        doubt = WORDS("why.which_tokens")
         return Legend(title, "", doubt=doubt) if vague and unit.tokens is None else None
     name, kind = rule["name"] and f"sglang:{rule['name']}", rule["unit"]
     if kind == "seconds":
@@ -155,9 +158,9 @@ def _of_words(title: str, words: str, beside: str) -> Legend | None:
 
 def _of_rate(title: str, name: str, words: str, unit: RateUnit) -> Legend:
     if unit.scope and re.search(r"(?i)(per |/) ?" + unit.scope[:3], words):
-        return Legend(title, name, doubt=f"it is per {unit.scope}. Export the sum")
+        return Legend(title, name, doubt=WORDS("why.per_part", scope=unit.scope))
     if unit.tokens == "total" and "total" not in key(words):
-        return Legend(title, name, doubt="it adds input to output. Export the two apart")
+        return Legend(title, name, doubt=WORDS("why.total"))
     usual = 1 if re.search("throughput|(?<![^_])(?:tput|rate)", key(words)) else None
     period_s, multiple = _period(words) or usual, unit.multiple or 1
     return Legend(title, name, "rate", period_s and multiple / period_s, multiple)

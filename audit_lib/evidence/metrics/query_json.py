@@ -10,6 +10,9 @@ from audit_lib.errors import EvidenceError
 from audit_lib.evidence.metrics.legends import named
 from audit_lib.evidence.metrics.readings import NAME, Labels, Readings, unix_seconds
 from audit_lib.evidence.source import Source
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 _REPLY = re.compile(
     r'"resultType"\s*:\s*"(?:matrix|vector)"|"errorType"\s*:|'
@@ -42,7 +45,7 @@ def read(source: Source) -> Readings:
 def _read(source: Source) -> Iterator[tuple[Labels, pl.DataFrame]]:
     for document in source.each_document():
         if isinstance(document, dict) and (warnings := document.get("warnings")):
-            source.doubt(f"Prometheus warned that it may be incomplete: {str(warnings[0])[:200]}.")
+            source.doubt(WORDS("warnings.incomplete", warning=str(warnings[0])[:200]))
         for title, one in _series(document, ""):
             labels = {str(key): str(value) for key, value in one["metric"].items()}
             legend = named(labels.get(NAME) or title, source)
@@ -53,7 +56,7 @@ def _read(source: Source) -> Iterator[tuple[Labels, pl.DataFrame]]:
                 frame = frame.cast(pl.Float64, strict=False).drop_nulls()
                 scale = legend.scale_of("")
                 if scale is None:
-                    source.warn(f"{legend.title!r} was left out, because it states no unit.")
+                    source.warn(WORDS("warnings.no_unit", title=repr(legend.title)))
                     continue
                 scaled = frame.select(unix_seconds(pl.col("time_s")), pl.col("value") * scale)
                 yield {**legend.labels, **labels, NAME: legend.name}, scaled

@@ -7,20 +7,15 @@ from audit_lib.evidence.ncu import printed, report
 from audit_lib.evidence.ncu.profile import KernelProfile
 from audit_lib.evidence.record import Record
 from audit_lib.evidence.source import Source
+from audit_lib.words import Words
 
 __all__ = ["KernelProfile", "read", "recognises"]
 
+WORDS = Words(__file__)
+
 _FAILURES = (
-    (
-        re.compile(r"^==ERROR== ERR_NVGPUCTRPERM", re.M),
-        "ncu was not allowed to read the GPU's performance counters",
-        "Run it as root, or give its container the SYS_ADMIN capability",
-    ),
-    (
-        re.compile(r"^==WARNING== No kernels were profiled", re.M),
-        "No kernels were profiled",
-        "Check that --kernel-name matches a kernel that runs, and add --target-processes all",
-    ),
+    (re.compile(r"^==ERROR== ERR_NVGPUCTRPERM", re.M), WORDS["failures.permission"]),
+    (re.compile(r"^==WARNING== No kernels were profiled", re.M), WORDS["failures.no_kernels"]),
 )
 
 
@@ -30,7 +25,7 @@ def recognises(source: Source) -> bool:
         source.raw_head.startswith(report.MAGIC)
         or printed.csv_start(text) is not None
         or printed.is_text_page(text)
-        or any(pattern.search(text) for pattern, *_ in _FAILURES)
+        or any(pattern.search(text) for pattern, _ in _FAILURES)
     )
 
 
@@ -39,7 +34,7 @@ def read(source: Source) -> list[Record]:
         report.read_report(source) if source.raw_head.startswith(report.MAGIC) else _printed(source)
     )
     if untimed := profile.launches["duration_ns"].null_count():
-        source.warn(f"Launches with no duration (nan, or not collected): {untimed:,}.")
+        source.warn(WORDS("warnings.untimed", untimed=untimed))
     return [profile]
 
 
@@ -47,7 +42,7 @@ def _printed(source: Source) -> KernelProfile:
     text = source.text()
     if (start := printed.csv_start(text)) is not None:
         return printed.read_csv(source, text[start:])
-    for pattern, cause, remedy in _FAILURES:
+    for pattern, (cause, remedy) in _FAILURES:
         if pattern.search(text) and not printed.is_text_page(text):
             raise EvidenceError(cause, remedy)
     return printed.read_text(source, text)

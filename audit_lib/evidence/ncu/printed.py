@@ -8,6 +8,9 @@ from itertools import islice
 from audit_lib.evidence.ncu.profile import GPU_NAME, WANTED, KernelProfile, Launch, profile_of
 from audit_lib.evidence.sheet import Sheet, find_header, read_sheet
 from audit_lib.evidence.source import Source
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 _KERNEL_NAME = re.compile(r"kernel[ _]name\"?\s*[,;\t|]", re.I)
 _MARKER = re.compile(r"==(?:PROF|WARNING|ERROR)==")
@@ -41,7 +44,7 @@ def is_text_page(text: str) -> bool:
 def read_csv(source: Source, text: str) -> KernelProfile:
     lines = [line for line in text.split("\n") if not _MARKER.match(line)]
     if lines[-1].count('"') % 2:
-        source.warn("The last row is cut off, and was left out.")
+        source.warn(WORDS("warnings.cut_off"))
         lines.pop()
     sheet = read_sheet("\n".join(lines), _is_header)
     identity = [

@@ -10,6 +10,9 @@ from audit_lib.evidence.server_log.launches import MARKS, LaunchLines
 from audit_lib.evidence.source import Source
 from audit_lib.evidence.traffic.request_log import REQUEST_LINE, RequestLog
 from audit_lib.model.settings import ServerSettings
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 ARGUMENTS = r"server_args=(?:ServerArgs\(|\{)"
 # Every release prints the queue, and all but the prefill lines of later ones print it last.
@@ -72,18 +75,15 @@ class LogLines:
     def _whole_batches(self, lines: pl.DataFrame) -> pl.DataFrame:
         whole = lines.filter(_MESSAGE.str.contains(_WHOLE_BATCH))
         if whole.height < lines.height:
-            self.source.warn("Batch lines that are cut off were left out.")
+            self.source.warn(WORDS("warnings.cut_batches"))
         if whole["message"].str.contains("x across cluster]", literal=True).any():
-            self.source.doubt(
-                "Ray folded repeated lines, so rates and time shares from this log are too low. "
-                "Start the server with RAY_DEDUP_LOGS=0."
-            )
+            self.source.doubt(WORDS("warnings.folded"))
         return parse_batches(whole)
 
     def _start(self, origin: str, time_s: float | None, message: str) -> None:
         arguments, whole = parse_arguments(message.partition("server_args=")[2])
         if not whole:
-            self.source.warn("The server_args line is cut off; later settings are unknown.")
+            self.source.warn(WORDS("warnings.cut_settings"))
         if "tp_size" not in arguments:
             return
         launch = self._launch(origin)

@@ -14,9 +14,11 @@ from audit_lib.evidence.source import Source
 from audit_lib.evidence.telemetry import headerless, screen
 from audit_lib.evidence.telemetry.columns import FIGURES, plain_keys, samples_of
 from audit_lib.evidence.telemetry.records import SAMPLES, GpuTelemetry
-from audit_lib.units import count
+from audit_lib.words import Words
 
 __all__ = ["SAMPLES", "GpuTelemetry", "read", "recognises"]
+
+WORDS = Words(__file__)
 
 _DMON_HEADER = re.compile(
     r"^ *#(?=.*\b(?:sm|pwr|fb|gract|gputl|smact|tenso|drama|fbusd|power)\b)[ \t]*"
@@ -71,10 +73,7 @@ def _as_sheet(source: Source) -> tuple[str, Sheet]:
     if screen.recognises(text):
         return "nvidia-smi", screen.read_screens(text)
     sheet = headerless.read_headerless(text)
-    source.warn(
-        f"It has no header, so the columns were told by their values: {', '.join(sheet.header)}. "
-        "If that is wrong, add the --query-gpu field names as its first line."
-    )
+    source.warn(WORDS("warnings.no_header", columns=", ".join(sheet.header)))
     return "nvidia-smi", _whole_rows(sheet, text, source)
 
 
@@ -99,7 +98,7 @@ def _below_header(text: str, header: re.Match[str], delimiter: str | None, sourc
     first = next(filter(None, map(shape, below.split("\n", _HEADERS_TRIED)[:-1])), None)
     kept = [line for line in rows if shape(line) == (first or shape(rows[-1]))]
     if lost := len(rows) - len(kept):
-        source.warn(f"{count(lost, 'line')} above the header did not fit its columns: left out.")
+        source.warn(WORDS("warnings.above_header", lost=lost))
     return "\n".join(kept) + below if kept else below.removeprefix("\n")
 
 
@@ -107,7 +106,7 @@ def _whole_rows(sheet: Sheet, text: str, source: Source) -> Sheet:
     """Less rows of units, messages from the tool, and a last row that Ctrl-C cut short."""
     rows = [row for row in sheet.rows if sum(bool(re.search(r"\d", cell)) for cell in row) > 1]
     if len(rows) > 1 and not text.endswith("\n") and rows[-2][-1] and not rows[-1][-1]:
-        source.warn("The last row is cut off and was left out.")
+        source.warn(WORDS("warnings.cut_off"))
         rows.pop()
     return replace(sheet, rows=rows)
 

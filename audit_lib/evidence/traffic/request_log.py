@@ -13,6 +13,9 @@ from audit_lib.evidence.record import Record
 from audit_lib.evidence.source import Source
 from audit_lib.evidence.traffic.prompts import BLOCK_TOKENS, Requests
 from audit_lib.evidence.traffic.rows import flattened, request_of
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 REQUEST_LINE = re.compile(r'(?:Receive|Receive OpenAI|Finish): obj=|"event": ?"request\.')
 
@@ -58,12 +61,9 @@ class RequestLog:
         if not self._requests:
             return []
         if self._shortened:
-            source.warn(
-                "The log shortens long prompts, so prefix sharing is unknown. "
-                "--log-requests-level 3 keeps them whole."
-            )
+            source.warn(WORDS("warnings.shortened"))
         block_tokens = BLOCK_TOKENS if self._requests.has_prompts and not self._shortened else None
-        return [self._requests.trace(source.name, "SGLang request log", block_tokens)]
+        return [self._requests.trace(source.name, WORDS("formats.request_log"), block_tokens)]
 
     def _repr_fields(self, text: str) -> dict[str, Any]:
         row: dict[str, Any] = {}

@@ -12,6 +12,9 @@ from audit_lib.evidence.sheet import key, read_sheet
 from audit_lib.evidence.source import Source
 from audit_lib.evidence.traffic.prompts import BLOCK_TOKENS, Request, Requests, prompt_bytes
 from audit_lib.evidence.traffic.records import TrafficTrace
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 INPUT = (
     *("input_length", "contexttokens", "context_tokens", "request_tokens"),
@@ -79,7 +82,7 @@ def read_json(source: Source) -> TrafficTrace:
     times = _times(name, stamps, kind, source)
     _warn_of_unusable(source, count, len(requests), times.count(None))
     if limited:
-        source.warn("Output lengths are the requests' limits; real answers may be shorter.")
+        source.warn(WORDS("warnings.limits"))
     if kind and requests.sizes:
         return requests.trace(source.name, kind, _block_size(requests.sizes, source), times)
     if requests.has_prompts:
@@ -139,7 +142,7 @@ def _times(name: str, cells: Sequence[Any], kind: str | None, source: Source) ->
         name == "timestamp" and kind != "Bailian" and not any((t or 0) > 1e9 for t in times)
     )
     if counted_in_ms and kind is None:
-        source.warn("`timestamp` was read as milliseconds; name it `arrival_s` if it is seconds.")
+        source.warn(WORDS("warnings.milliseconds"))
     scale = 0.001 if counted_in_ms or name.endswith("_ms") else 1
     return [_seconds(time, scale) for time in times]
 
@@ -160,16 +163,16 @@ def _block_size(sample: Sequence[tuple[float, int]], source: Source) -> int | No
     )
     size, fitting = next(iter(fits.most_common(1)), (None, 0))
     if fitting <= len(sample) / 2:
-        source.warn("No block size fits `hash_ids` and the lengths, so sharing is unknown.")
+        source.warn(WORDS("warnings.no_block_size"))
         return None
     return size
 
 
 def _warn_of_unusable(source: Source, rows: int, usable: int, untimed: int) -> None:
     if unusable := rows - usable:
-        source.warn(f"{unusable:,} of {rows:,} rows have no usable length and were left out.")
+        source.warn(WORDS("warnings.no_length", unusable=unusable, rows=rows))
     if 0 < untimed < usable:
-        source.warn(f"{untimed:,} of {rows:,} rows have no time, so arrivals are unknown.")
+        source.warn(WORDS("warnings.no_time", untimed=untimed, rows=rows))
 
 
 def _first(row: Row, names: Sequence[str]) -> Any:
