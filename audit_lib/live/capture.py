@@ -21,6 +21,9 @@ from audit_lib.live.store import INFO_FILE, NEEDS, Capture, Store
 from audit_lib.live.sweep import Sweep, operating_load, points_in
 from audit_lib.live.workload import mix_of, with_preset
 from audit_lib.params import BASELINE, Variant
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 Need = Literal["load", "timeline", "experts"]
 
@@ -70,7 +73,7 @@ def gather(
     current = current if current and current.state.dataset == mix.shape.dataset else None
     if current and current.state.finished and not remeasure:
         later = store.captures(need)[-1]
-        unused = f"A later capture did not finish, and is not used. It is in {later.folder}."
+        unused = WORDS("capture.unfinished", folder=later.folder)
         cautions = current.cautions + [unused] * bool(later != current and later.files)
         return cautions + _glance(control, current)
     control.wait_until(control.unhealthy, progress)
@@ -87,8 +90,11 @@ def gather(
             capture.state.cautions += cautions
             _capture(need, Bench(target, workload, mix, progress), store, held, capture)
     except Refused as error:
-        what = "timeline" if need == "timeline" else "expert routing"
-        return [f"No {what} was captured. {error}"]
+        return [
+            WORDS(
+                "capture.no_timeline" if need == "timeline" else "capture.no_experts", error=error
+            )
+        ]
     capture.state.finished = True
     capture.save()
     return capture.cautions
@@ -115,30 +121,24 @@ def _allow_drift(
     loaded = store.in_force("load")
     earlier = loaded or current or store.latest_settings()
     if earlier and earlier.info and not info:
-        return [f"The server gave no info, so it may not be set up as it was for {earlier.folder}."]
+        return [WORDS("drift.no_info", folder=earlier.folder)]
     changed = earlier and drift(earlier.info, info)
     if not (earlier and changed):
         return []
-    told = f"The server's settings have changed since {earlier.folder} was captured ({changed})."
-    advice = (
-        "To compare the two, add the server as it is now under `changes`. To start the variant "
-        f"afresh, move {store.folder} away."
-    )
+    told = WORDS("drift.changed", folder=earlier.folder, changed=changed)
+    advice = WORDS("drift.advice", folder=store.folder)
     if need == "timeline" and loaded:
         raise Refused(f"{told} {advice}")
     if need == "load" and loaded and loaded.state.points and store.variant.name == BASELINE:
         raise AuditError(f"{told} The baseline was kept, and nothing was measured. {advice}")
-    return [f"{told} This capture is of the new settings."]
+    return [WORDS("drift.new_settings", told=told)]
 
 
 def _glance(control: Control, capture: Capture) -> list[str]:
     """Evidence that is already there needs neither the server nor its keys."""
     with suppress(AuditError):
         if capture.info and (changed := drift(capture.info, control.info(_GLANCE_S))):
-            return [
-                f"The server's settings have changed since this was captured ({changed}). "
-                "These figures are of the earlier settings."
-            ]
+            return [WORDS("drift.earlier_settings", changed=changed)]
     return []
 
 
@@ -148,7 +148,7 @@ def _keep_settings(control: Control, store: Store, held: Evidence) -> list[str]:
     if held.of(ServerInfo) or any(run.server for run in runs) or store.in_force("info"):
         return []
     if not (info := control.info(_GLANCE_S)):
-        return [f"{control.server.url} gave no server info, so its settings were not captured."]
+        return [WORDS("capture.no_settings", url=control.server.url)]
     capture = store.begin("info", info, None)
     capture.state.finished = True
     capture.save()

@@ -13,6 +13,9 @@ from audit_lib.evidence.server_info import replies_in
 from audit_lib.live.reply import message_in
 from audit_lib.params.live import Server
 from audit_lib.private import REDACTED, redact, safe_settings
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 STARTING = (502, 503, 504)
 Progress = Callable[[str], None]
@@ -84,8 +87,8 @@ class Control:
 
     def api_key_advice(self) -> str:
         if name := self.server.api_key_env:
-            return f"It refused the API key in ${name} (server.api_key_env)."
-        return "It wants an API key: name the variable that holds it in server.api_key_env."
+            return WORDS("keys.api_refused", name=name)
+        return WORDS("keys.api_wanted")
 
     def answers(self) -> bool:
         reply = self.get("/health", 30)
@@ -135,13 +138,10 @@ class Control:
 
     def _admin_advice(self, said: str) -> str:
         if "started without" in said:
-            return (
-                "The server has no admin key, and allows this only with one: launch it with "
-                "--admin-api-key, and name the variable that holds it in server.admin_key_env."
-            )
+            return WORDS("keys.no_admin")
         if name := self.server.admin_key_env:
-            return f"It refused the admin key in ${name} (server.admin_key_env)."
-        return "It wants the admin key: name the variable that holds it in server.admin_key_env."
+            return WORDS("keys.admin_refused", name=name)
+        return WORDS("keys.admin_wanted")
 
     def _call(
         self, method: str, path: str, key: str | None, body: Any, timeout_s: float

@@ -23,6 +23,9 @@ from audit_lib.live.point import Bench
 from audit_lib.live.schedule import Load, request_count
 from audit_lib.live.store import Capture
 from audit_lib.params.live import Server
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 _TRACES = {"torch": "*.trace.json*", "nsys": "*.nsys-rep"}
 _DUMPS = "expert_distribution_recorder_*.pt"
@@ -109,10 +112,7 @@ def record_experts(bench: Bench, load: Load, capture: Capture) -> None:
             sending.wait(lambda: len(sending.requests) >= enough, _RECORD_S)
     inbox.collect(capture, 1)
     if bench.mix.shape.source != "prompts":
-        capture.state.cautions.append(
-            "The expert counts come from random tokens, which route unlike real text. Record "
-            "again with workload.prompts before planning a placement on them."
-        )
+        capture.state.cautions.append(WORDS("capture.random_tokens"))
 
 
 @contextmanager
@@ -135,9 +135,7 @@ def _steady(bench: Bench, load: Load, steps: int, capture: Capture) -> Iterator[
             raise AuditError(f"The load ended before the capture began ({error or 'out of time'}).")
         yield sending
     if sending.stopped == "errors":
-        capture.state.cautions.append(
-            "Requests failed during the capture, and its load was stopped."
-        )
+        capture.state.cautions.append(WORDS("capture.load_failed"))
 
 
 def _staggered(conversations: list[Conversation], streams: int) -> list[Conversation]:
@@ -224,15 +222,13 @@ class _Inbox:
 
     def _advice(self, folder: Path) -> str:
         if self._pattern == _DUMPS:
-            where = "$SGLANG_EXPERT_DISTRIBUTION_RECORDER_DIR (by default /tmp)"
+            where = WORDS("copy.recorder_folder")
         elif self._server.profiler == "nsys":
-            where = "the folder of nsys's -o option (the server must run under nsys profile)"
+            where = WORDS("copy.nsys_folder")
         else:
-            where = self._server.output_dir or "$SGLANG_TORCH_PROFILER_DIR (by default /tmp)"
-        return (
-            f"Copy the files {self._pattern} written after {self._began:%Y-%m-%d %H:%M:%S} UTC, "
-            f"from {where} on each server node, into {folder}, and run again. With "
-            "server.collect_from set to a folder in which they appear, they are collected for you."
+            where = self._server.output_dir or WORDS("copy.profiler_folder")
+        return WORDS(
+            "copy.advice", pattern=self._pattern, began=self._began, where=where, folder=folder
         )
 
     def _listing(self) -> dict[Path, tuple[int, int]]:

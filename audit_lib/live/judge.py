@@ -11,8 +11,11 @@ from audit_lib.evidence.load_run.stored import Client, Segment, StoredPoint, Sto
 from audit_lib.live.generator import Sending
 from audit_lib.live.job import CLIENT_FAULT, Job
 from audit_lib.live.sampling import counter
+from audit_lib.words import Words
 
-FELL_BEHIND = "The server fell so far behind that requests waited for workload.max_in_flight."
+WORDS = Words(__file__)
+
+FELL_BEHIND = WORDS("invalid.fell_behind")
 _BUSY_CPU_SHARE = 0.9
 _HARMLESS_LAG_MS = 20
 _LAG_SHARE_OF_TTFT = 0.05
@@ -52,32 +55,36 @@ def invalid_because(point: StoredPoint, job: Job, sending: Sending, others: floa
     if errors and (
         sending.stopped == "errors" or errors.total() > job.max_error_share * len(requests)
     ):
-        ended = ", and the load was stopped" * (sending.stopped == "errors")
-        return (
-            f"{errors.total():,} of {units.count(errors.total() + len(done), 'request')} failed"
-            f"{ended} (most often: {str(errors.most_common(1)[0][0]).rstrip('.')})."
+        ended = WORDS("invalid.stopped", stopped=sending.stopped == "errors")
+        return WORDS(
+            "invalid.failed",
+            failed=errors.total(),
+            sent=errors.total() + len(done),
+            ended=ended,
+            error=str(errors.most_common(1)[0][0]).rstrip("."),
         )
     if sending.cut_short or not done:
-        cause = "ran out of time" if sending.stopped == "overrun" else "was interrupted"
-        return f"The load {cause} after {len(done):,} of {job.requests:,} requests."
+        overran = sending.stopped == "overrun"
+        return WORDS(
+            "invalid.overran" if overran else "invalid.interrupted",
+            done=len(done),
+            planned=job.requests,
+        )
     if point.spike and sending.stopped == "time" and all(r.phase != "after" for r in requests):
-        return "workload.max_seconds ended it before the spike was over. Raise it."
+        return WORDS("invalid.spike_cut")
     if any(request.output_tokens is None for request in done):
-        return "The server reports no token counts, and chunks are not tokens."
+        return WORDS("invalid.no_counts")
     if client.limited:
-        return (
-            f"The load generator was the limit: its busiest of "
-            f"{units.count(client.processes, 'process', 'processes')} used "
-            f"{units.percent(client.cpu_share)} of a core and ran "
-            f"{units.number(client.mean_lag_ms)} ms late. Run it on more or quieter cores."
+        return WORDS(
+            "invalid.client",
+            processes=units.count(client.processes, "process", "processes"),
+            share=client.cpu_share,
+            lag_ms=client.mean_lag_ms,
         )
     if sending.capped:
         return FELL_BEHIND
     if others > _OTHERS_SHARE:
-        return (
-            f"Other traffic made {units.percent(others)} of the server's tokens during this point, "
-            "so its throughput understates the server's. Measure a replica that is out of rotation."
-        )
+        return WORDS("invalid.other_traffic", share=others)
     return None
 
 
@@ -85,59 +92,44 @@ def warnings_of(point: StoredPoint, job: Job, sending: Sending, others: float) -
     done = [request for request in point.requests if request.status == "ok"]
     forced = any(t.ignore_eos and not t.structured for c in job.conversations for t in c.turns)
     if point.shape.source != "prompts":
-        yield (
-            "The prompts are random tokens, which distort expert routing and speculative "
-            "acceptance. Use workload.prompts to measure those."
-        )
+        yield WORDS("warnings.random_prompts")
     if forced and job.dialect.ignore_eos:
-        yield (
-            "ignore_eos fixed the output lengths, which can hide retractions: SGLang then reserves "
-            "each answer's KV in full, and queues instead."
-        )
+        yield WORDS("warnings.fixed_lengths")
     elif forced:
-        yield "The server refuses ignore_eos, so answers may be shorter than the workload states."
+        yield WORDS("warnings.free_lengths")
     yield from _unlike_the_workload(point, job, done)
     if job.dialect.api != "chat" and any(
         turn.prompt and turn.prompt.messages for c in job.conversations for turn in c.turns
     ):
-        yield "Chat messages were sent as plain text. Set server.api to chat for their template."
+        yield WORDS("warnings.plain_text")
     if sending.stopped == "time":
-        yield f"workload.max_seconds ended it after {len(done):,} of {job.requests:,} requests."
+        yield WORDS("warnings.out_of_time", done=len(done), planned=job.requests)
     yield from _too_short(point) if done else ()
     if 0 < len(done) < _SAMPLES_FOR_P95:
-        yield f"{units.count(len(done), 'request')}: too few for a p95 or p99 to mean much."
+        yield WORDS("warnings.few_requests", done=len(done))
     if done and all(r.chunks == 1 for r in done) and any((r.output_tokens or 0) > 8 for r in done):
-        yield "Every answer came in one piece, so TTFT is the whole latency and TPOT is unknown."
+        yield WORDS("warnings.one_piece")
     if 0.001 < others <= _OTHERS_SHARE:
-        yield f"Other traffic made {units.percent(others)} of the server's tokens meanwhile."
+        yield WORDS("warnings.other_traffic", share=others)
     lag_ms = point.client.mean_lag_ms
     if not point.client.limited and lag_ms > max(2, _LAG_SHARE_OF_TTFT * _ttft_ms(done)):
-        yield f"About {units.number(lag_ms)} ms of each latency is the load generator's own lag."
+        yield WORDS("warnings.lag", lag_ms=lag_ms)
 
 
 def _too_short(point: StoredPoint) -> Iterator[str]:
     requests, streams = point.requests, point.concurrency
     if streams and len(requests) < 2 * streams:
-        yield (
-            f"{units.count(len(requests), 'request')} cannot hold a concurrency of "
-            f"{streams:,} for long: this is one burst. Raise workload.requests."
-        )
+        yield WORDS("warnings.burst", requests=len(requests), streams=streams)
     elif streams and not point.spike:
         last_ends = sorted(request.end_s for request in requests)[-streams:]
         if statistics.fmean(last_ends) < (1 - _DRAIN_SHARE) * last_ends[-1]:
-            yield (
-                f"Streams stood idle for over {_DRAIN_SHARE:.0%} of a point while its last "
-                "requests finished, which lowers its whole-run throughput and raises its cost. "
-                "Compare the steady rate, or raise workload.requests."
-            )
+            yield WORDS("warnings.drain", share=_DRAIN_SHARE)
     elif point.request_rate:
         span_s = max(request.due_s for request in requests if not request.turn)
         life_s = statistics.median(request.end_s - request.due_s for request in requests)
         if span_s < 2 * life_s:
-            yield (
-                f"Requests arrived for {units.number(span_s)} s and took {units.number(life_s)} s "
-                f"each, so this does not show that {point.request_rate:g} a second can be "
-                "sustained. Raise workload.requests."
+            yield WORDS(
+                "warnings.brief", span_s=span_s, life_s=life_s, rate=format(point.request_rate, "g")
             )
 
 
@@ -147,18 +139,12 @@ def _unlike_the_workload(point: StoredPoint, job: Job, done: list[StoredRequest]
     sent = sum(size for r in firsts for _, size in r.segments)
     counted = sum(r.input_tokens or 0 for r in firsts)
     if abs(counted - sent) > _LENGTH_TOLERANCE * sent:
-        yield (
-            f"The server counted {counted / len(firsts):,.0f} input tokens a request, where the "
-            f"workload has {sent / len(firsts):,.0f}. The figures are of the server's count."
-        )
+        yield WORDS("warnings.other_inputs", counted=counted / len(firsts), sent=sent / len(firsts))
     turns = [turn for one in job.conversations for turn in one.turns]
     if len(done) == len(turns) and all(t.ignore_eos and not t.structured for t in turns):
         asked, made = sum(t.output_tokens for t in turns), sum(r.output_tokens or 0 for r in done)
         if made and abs(made - asked) > _LENGTH_TOLERANCE * asked:
-            yield (
-                f"Answers had {made / len(done):,.0f} tokens, where the workload asks for "
-                f"{asked / len(done):,.0f}. The figures are of the answers that came."
-            )
+            yield WORDS("warnings.other_outputs", made=made / len(done), asked=asked / len(done))
 
 
 def mark_ideal(point: StoredPoint, primed: Iterable[Segment], template: int) -> None:

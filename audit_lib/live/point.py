@@ -9,7 +9,6 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from audit_lib import units
 from audit_lib.errors import ParamsError
 from audit_lib.evidence.load_run.stored import StoredPoint
 from audit_lib.files import write_whole
@@ -22,6 +21,9 @@ from audit_lib.live.schedule import Load, request_count, scheduled
 from audit_lib.live.workload import Mix, requests_of, schema_of
 from audit_lib.machine import cores
 from audit_lib.params.live import Workload
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 POINT_SUFFIX = ".load.json"
 _STREAMS_PER_PROCESS = 512
@@ -66,7 +68,7 @@ class Bench:
             timeout_s=self.target.control.server.request_timeout_s,
             max_error_share=w.max_error_share,
         )
-        cut = f"{units.count(shortened, 'request')} had to be cut to fit {context or 0:,} tokens."
+        cut = WORDS("workload.cut", shortened=shortened, context=context or 0)
         return job, [*self.mix.warnings, *[cut] * bool(shortened)]
 
     def processes_for(self, load: Load) -> int:
@@ -111,7 +113,7 @@ class Bench:
         try:
             self.target.control.command("/flush_cache", timeout_s=60)
         except Refused as error:
-            warnings.append(f"The cache was not flushed, so prompts were salted instead: {error}")
+            warnings.append(WORDS("warnings.not_flushed", error=error))
             return False
         return True
 
@@ -162,11 +164,9 @@ class Bench:
                 }
                 _write(stem, files)
         if gpus.absent:
-            self.cautions.append(f"GPU utilisation and power were not sampled: {gpus.absent}.")
+            self.cautions.append(WORDS("sampling.no_gpus", why=gpus.absent))
         if not before:
-            self.cautions.append(
-                "SGLang's or vLLM's /metrics was not offered, so the batch and queue are unknown."
-            )
+            self.cautions.append(WORDS("sampling.no_metrics"))
         return point
 
     def _point(

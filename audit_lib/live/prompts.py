@@ -13,6 +13,9 @@ from audit_lib.evidence.load_run.stored import Segment
 from audit_lib.evidence.source import Source
 from audit_lib.evidence.traffic import rows
 from audit_lib.live.job import CHAT_OPTIONS, Prompt, Turn
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 _OPTIONS = ("temperature", "top_p", "stop", *CHAT_OPTIONS)
 _BYTES_PER_TOKEN = 4
@@ -40,7 +43,9 @@ def read_prompts(path: Path, default_output: int) -> tuple[list[Turn], list[str]
             f"of: {', '.join(rows.PROMPT)}."
         )
     if len(turns) < len(items):
-        source.warn(f"{len(items) - len(turns):,} lines of {path.name} hold no usable prompt.")
+        source.warn(
+            WORDS("workload.unusable_prompts", lines=len(items) - len(turns), file=path.name)
+        )
     return turns, source.warnings
 
 

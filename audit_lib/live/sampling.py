@@ -12,9 +12,11 @@ from urllib.parse import urlsplit
 
 import pynvml
 
-from audit_lib import units
 from audit_lib.live.control import Control
 from audit_lib.model.settings import ServerSettings
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 _T = TypeVar("_T")
 _MOST_SAMPLES = 128
@@ -108,15 +110,15 @@ class Gpus:
         if settings:
             self._expected = max(1, settings.gpus // (settings.positive("nnodes") or 1))
         if not _is_local(urlsplit(url).hostname or ""):
-            self.absent = "the server is on another machine"
+            self.absent = WORDS("sampling.remote")
         elif settings and settings.device != "cuda":
-            self.absent = f"the server runs on {settings.device}, not on NVIDIA GPUs"
+            self.absent = WORDS("sampling.other_device", device=settings.device)
         else:
             with suppress(pynvml.NVMLError):
                 pynvml.nvmlInit()
                 indices = range(pynvml.nvmlDeviceGetCount())
                 self._handles = [pynvml.nvmlDeviceGetHandleByIndex(index) for index in indices]
-            self.absent = None if self._handles else "this machine has no NVIDIA GPU"
+            self.absent = None if self._handles else WORDS("sampling.no_nvidia")
 
     def sample(self) -> list[GpuSample] | None:
         now = datetime.now().strftime("%Y/%m/%d %H:%M:%S.%f")[:-3]
@@ -134,10 +136,8 @@ class Gpus:
         if not rows:
             return None
         if not serving or self._expected not in (None, len(serving)):
-            self.absent = (
-                f"{units.count(len(serving), 'local GPU')} worked under the load, so they may not "
-                "be the server's" + f", which has {self._expected} here" * bool(self._expected)
-            )
+            self.absent = WORDS("sampling.other_gpus", working=len(serving))
+            self.absent += WORDS("sampling.expected", gpus=self._expected)
             return None
         lines = (
             ", ".join("[N/A]" if cell is None else str(cell) for cell in row)

@@ -20,6 +20,9 @@ from audit_lib.live.store import Capture
 from audit_lib.measure.measurements import Measurements
 from audit_lib.measure.points import operating_point
 from audit_lib.params import Variant
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 
 class _Overloaded(Exception):
@@ -69,7 +72,7 @@ class Sweep:
     def _spike(self, load: Load, factor: float) -> None:
         for limit in self.overloads:
             if limit.kind == load.kind and limit.level <= factor * load.level:
-                caution = f"No spike was sent, since the server gave way at {limit.name}."
+                caution = WORDS("sweep.no_spike", load=limit.name)
                 self.capture.state.cautions.append(caution)
                 return
         self._each([replace(load, spike=factor)])
@@ -80,7 +83,9 @@ class Sweep:
                 self._measure(load)
             except _Overloaded as error:
                 left = ", ".join(load.name for load in loads[index + 1 :])
-                self.capture.state.cautions += [f"Not tried after {error}: {left}."] * bool(left)
+                self.capture.state.cautions += [
+                    WORDS("sweep.not_tried", load=error, left=left)
+                ] * bool(left)
                 return
 
     def _search(self, loads: list[Load]) -> None:
@@ -103,9 +108,9 @@ class Sweep:
                 break
             tried.append((load, self.valid[load]))
         if tried and not any(met for _, met in tried):
-            self.capture.state.cautions += ["The search found no load within the latency targets."]
+            self.capture.state.cautions += [WORDS("sweep.none_within")]
         elif tried and all(met for _, met in tried):
-            caution = f"The search ended at {tried[-1][0].name}, still within the latency targets."
+            caution = WORDS("sweep.all_within", load=tried[-1][0].name)
             self.capture.state.cautions.append(caution)
 
     def _compare_schema(self, load: Load) -> None:
@@ -145,7 +150,9 @@ class Sweep:
             )
         state.points = [*dict.fromkeys([*state.points, load.name])]
         state.cautions += self.bench.cautions
-        state.cautions += [f"{load.name} is invalid. {point.invalid}"] * bool(point.invalid)
+        state.cautions += [WORDS("sweep.invalid", load=load.name, why=point.invalid)] * bool(
+            point.invalid
+        )
         self.capture.save()
         if point.invalid and (failed or point.invalid == judge.FELL_BEHIND):
             self.overloads.append(load)

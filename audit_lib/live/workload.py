@@ -27,6 +27,9 @@ from audit_lib.live.sample import IDS_IN_A_LAP, TraceSampler, cut
 from audit_lib.measure.points.alike import same_workload
 from audit_lib.params.live import Workload
 from audit_lib.text import decode
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 PRESETS: dict[str, dict[str, Any]] = {
     "single_stream": {
@@ -164,10 +167,7 @@ def _stated(workload: Workload, source: Source, inputs: int, default_output: int
     name = f"{prefix}+" * bool(prefix) + f"{inputs}in-{outputs}out"
     name += f"-{w.turns}turns" * (w.turns > 1)
     details = (name, w.length_spread, w.length_correlation, len(primed), w.think_time_s)
-    warnings = [
-        f"The params state no workload, so the load was {inputs:,} tokens in and {outputs:,} out. "
-        "Give workload.trace, workload.prompts or the real lengths before quoting its cost."
-    ]
+    warnings = [WORDS("workload.default", inputs=inputs, outputs=outputs)]
     return Mix(
         shape=_shape(w, name, source, details, False),
         draw=partial(_draw_stated, w, (inputs, outputs), primed),
@@ -211,14 +211,11 @@ def _of_trace(workload: Workload, trace: TrafficTrace) -> Mix:
     name += f"-x{sampler.scale:.3g}" * (sampler.scale != 1)
     warnings = _unused(workload, "trace")
     if trace.requests["output_tokens"].null_count():
-        warnings.append(f"Where the trace has no output length, {default_output:,} was used.")
+        warnings.append(WORDS("workload.no_output_length", length=default_output))
     if sampler.common_prefix:
-        warnings.append(
-            "The log gives cached token counts but no prompts, so one common prefix stands in for "
-            "all that was cached. Production needs more KV memory for the same hit rate."
-        )
+        warnings.append(WORDS("workload.common_prefix"))
     elif not sampler.block_tokens:
-        warnings.append("The trace does not say which prompts share a prefix; only sessions do.")
+        warnings.append(WORDS("workload.no_prefixes"))
     details = (name, trace.headline(), workload.replay, default_output)
     shape = _shape(workload, name, "trace", details, trace.requests["structured"].any())
     return Mix(
@@ -262,7 +259,7 @@ def _arrivals(trace: TrafficTrace) -> NDArray[np.float64] | None:
 
 def _unused(workload: Workload, source: str) -> list[str]:
     keys = [k for k in _STATED_KEYS if getattr(workload, k) != Workload.model_fields[k].default]
-    return [f"The {source} set the shape, so {', '.join(keys)} had no effect."] if keys else []
+    return [WORDS("workload.unused", source=source, keys=", ".join(keys))] if keys else []
 
 
 def _shape(
