@@ -14,6 +14,9 @@ from audit_lib.measure.points.alike import (
     same_load,
     same_workload,
 )
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 Kind = Literal["flag", "derived", "feature", "release", "hardware", "workload", "measurement"]
 
@@ -26,8 +29,9 @@ _FEATURES = re.compile(
 _DECODE_GRAPHS = re.compile(r"(?!.*(prefill|piecewise)).*cuda_graph.*")
 # Without a change to one of these, more cache hits mean that the prompts were seen before.
 _CACHING = re.compile(r"radix|cache|policy|balance|page_size|dp_|total_tokens|mem_fraction")
-CACHE_HITS = "cache hits"
-GPUS_IN_USE = "GPUs in use"
+CACHE_HITS = WORDS("names.cache_hits")
+GPUS_IN_USE = WORDS("names.gpus_in_use")
+LOAD = WORDS("names.load")
 _WINDOW_RATIO = 2
 _LONGEST_VALUE = 60
 
@@ -48,7 +52,7 @@ def differences(base: Point, other: Point) -> list[Difference]:
 
 
 def _shown(value: Any) -> str:
-    text = "unset" if value is None else str(value)
+    text = WORDS("values.unset") if value is None else str(value)
     half = _LONGEST_VALUE // 2
     # A path or a host stays whole, so that masking knows it.
     whole = len(text) <= _LONGEST_VALUE or " " not in text
@@ -70,14 +74,16 @@ def _of_server(base: Point, other: Point) -> Iterator[Difference]:
         yield Difference("derived" if restated else kind, key, _shown(before), _shown(after))
     pools = [point.server.kv_pool_tokens if point.server else None for point in (base, other)]
     if not close(pools[0], pools[1], 0.01):
-        yield Difference("derived", "KV pool (tokens)", f"{pools[0]:,}", f"{pools[1]:,}")
+        yield Difference("derived", WORDS("names.kv_pool"), f"{pools[0]:,}", f"{pools[1]:,}")
     if base.settings and other.settings:
-        yield from _both("release", "release", base.settings.version, other.settings.version, True)
-    yield from _both("hardware", "GPUs", base.gpus, other.gpus, False)
+        yield from _both(
+            "release", WORDS("names.release"), base.settings.version, other.settings.version, True
+        )
+    yield from _both("hardware", WORDS("names.gpus"), base.gpus, other.gpus, False)
     if not (_all_gpus_counted(base) and _all_gpus_counted(other)):
         yield from _both("hardware", GPUS_IN_USE, _in_use(base), _in_use(other), True)
-    yield from _both("feature", "model", base.model, other.model, False)
-    yield from _both("feature", "structured output", base.schema, other.schema, True)
+    yield from _both("feature", WORDS("names.model"), base.model, other.model, False)
+    yield from _both("feature", WORDS("names.schema"), base.schema, other.schema, True)
 
 
 def _all_gpus_counted(point: Point) -> bool:
@@ -91,58 +97,69 @@ def _all_gpus_counted(point: Point) -> bool:
 def _in_use(point: Point) -> str | None:
     if point.settings is None:
         return None
-    pool = "" if point.settings.role == "unified" else " and the other pool's"
-    return f"{point.settings.gpus}{pool}"
+    return WORDS("values.in_use", gpus=point.settings.gpus, pooled=point.settings.role != "unified")
 
 
 def _of_load(base: Point, other: Point) -> Iterator[Difference]:
     if not same_workload(base, other):
-        yield Difference("workload", "tokens per request", _lengths(base), _lengths(other), True)
+        yield Difference("workload", WORDS("names.lengths"), _lengths(base), _lengths(other), True)
     if base.tool == other.tool:
-        yield from _both("workload", "requests", base.dataset, other.dataset, True)
+        yield from _both("workload", WORDS("names.requests"), base.dataset, other.dataset, True)
     # Production throughput follows that day's demand, however many requests were in flight.
     if base.load_factor or other.load_factor or not same_load(base, other):
-        yield Difference("workload", "load", base.load, other.load, True)
+        yield Difference("workload", LOAD, base.load, other.load, True)
 
 
 def _lengths(point: Point) -> str:
     if point.workload:
         return point.workload
     inputs, outputs = point.mean_input_tokens, point.mean_output_tokens
-    return f"{units.number(inputs)} in, {units.number(outputs)} out"
+    return WORDS("values.lengths", inputs=units.number(inputs), outputs=units.number(outputs))
 
 
 def _of_measurement(base: Point, other: Point) -> Iterator[Difference]:
     def differ(name: str, show: Callable[[Point], str], confounds: bool) -> Iterator[Difference]:
         return _both("measurement", name, show(base), show(other), confounds)
 
-    yield from differ("measured by", lambda point: point.tool or point.origin, False)
-    yield from differ("warm-up", lambda point: "cold" if point.cold else "warm", True)
+    yield from differ(WORDS("names.tool"), lambda point: point.tool or point.origin, False)
+    yield from differ(
+        WORDS("names.warm_up"),
+        lambda point: WORDS("values.cold") if point.cold else WORDS("values.warm"),
+        True,
+    )
     hits = base.cache_hit_share, other.cache_hit_share
     if hits[0] is not None and hits[1] is not None and abs(hits[0] - hits[1]) > CACHE_TOLERANCE:
         by_chance = not any(map(_CACHING.search, changed_settings(base.settings, other.settings)))
         yield from differ(CACHE_HITS, lambda point: units.percent(point.cache_hit_share), by_chance)
     if base.requests and other.requests:
         if same_load(base, other) and not close(_requests(base), _requests(other), 0.1):
-            yield from differ("requests in a run", lambda p: units.number(_requests(p)), False)
+            yield from differ(WORDS("names.run_size"), lambda p: units.number(_requests(p)), False)
     elif not close(base.duration_s, other.duration_s, 1 - 1 / _WINDOW_RATIO):
-        yield from differ("window (s)", lambda point: units.number(point.duration_s), False)
+        yield from differ(
+            WORDS("names.window"), lambda point: units.number(point.duration_s), False
+        )
     before, after = _accept_length(base), _accept_length(other)
-    assumed = "assumed" in before + after
+    assumed = _set_by_hand(base) or _set_by_hand(other)
     if assumed or not close(base.accept_length or 1, other.accept_length or 1, 0.05):
-        yield Difference("measurement", "accept length", before, after, assumed and before != after)
+        yield Difference(
+            "measurement", WORDS("names.accept_length"), before, after, assumed and before != after
+        )
 
 
 def _requests(point: Point) -> float:
     return (point.requests or 0) / point.repeats
 
 
+def _set_by_hand(point: Point) -> bool:
+    """Real drafts are sometimes rejected, so a whole or half accept length was set by hand."""
+    length = point.accept_length or 1.0
+    return length > 1 and (2 * length).is_integer() and point.origin != "log"
+
+
 def _accept_length(point: Point) -> str:
-    """Real drafts are sometimes rejected, so a whole or half number was set by hand."""
     if not point.accept_length or point.accept_length <= 1:
-        return "none"
-    set_by_hand = (2 * point.accept_length).is_integer() and point.origin != "log"
-    return units.number(point.accept_length) + (" (probably assumed)" if set_by_hand else "")
+        return WORDS("values.no_speculation")
+    return WORDS("values.accept_length", length=point.accept_length, assumed=_set_by_hand(point))
 
 
 def credit(found: Sequence[Difference], settings_known: bool) -> str:
@@ -152,17 +169,11 @@ def credit(found: Sequence[Difference], settings_known: bool) -> str:
         for one in found
         if one.confounds or one.kind in ("flag", "feature", "release", "hardware")
     ]
-    listed = ", ".join(causes[:6]) + (f" and {len(causes) - 6} more" if causes[6:] else "")
+    listed = WORDS("credit.causes", first=", ".join(causes[:6]), more=len(causes[6:]) or None)
     if not settings_known:
-        seen = f"The runs differ in {listed}, and their" if causes else "The runs'"
-        return f"{seen} server settings are not both recorded, so no flag can be credited."
+        return WORDS("credit.no_settings" if causes else "credit.no_record", listed=listed)
     if not causes:
-        return (
-            "Nothing recorded differs between the runs, so a gap counts only if `applies` says "
-            "what changed."
-        )
+        return WORDS("credit.none")
     if len(causes) == 1:
-        return f"The one recorded change is {listed}."
-    return (
-        f"{len(causes)} things changed together ({listed}), so none of them gets the credit alone."
-    )
+        return WORDS("credit.one", listed=listed)
+    return WORDS("credit.several", count=len(causes), listed=listed)

@@ -8,6 +8,9 @@ from audit_lib.measure.compare.matching import match
 from audit_lib.measure.points import Point
 from audit_lib.measure.points.alike import same_load, same_workload
 from audit_lib.params import BASELINE
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 _KEPT = (
     "id variant origin label workload gpus concurrency request_rate achieved_concurrency "
@@ -30,13 +33,19 @@ def regressions(earlier: list[dict[str, Any]], later: list[dict[str, Any]]) -> l
         result = match(old, new, new_price / old_price if old_price and new_price else None)
         compared += result is not None
         if result and result.standing == "behind":
+            also = WORDS("gate.other_count", differs=old.gpus != new.gpus)
+            also += WORDS("gate.other_price", differs=old_price != new_price)
             found.append(
-                f"Cost per {old.tokens} token at {new.load} ({new.id}) rose "
-                f"{units.percent(1 / result.ratio - 1)}: {units.number(old.rate())} tokens/s "
-                f"before, {units.number(new.rate(old.tokens))} now"
-                + (", at another GPU count" if old.gpus != new.gpus else "")
-                + (", at another price" if old_price != new_price else "")
-                + "."
+                WORDS(
+                    "gate.rose",
+                    tokens=old.tokens,
+                    load=new.load,
+                    id=new.id,
+                    rise=1 / result.ratio - 1,
+                    before=units.number(old.rate()),
+                    after=units.number(new.rate(old.tokens)),
+                    also=also,
+                )
             )
     if not compared:
         raise AuditError(

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from statistics import variance
 from typing import Literal
 
-from audit_lib import units
 from audit_lib.measure.points import Point
 from audit_lib.measure.points.alike import same_load
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 Standing = Literal["ahead", "parity", "behind", "unclear"]
 Metric = Literal["tokens per unit of cost", "tokens/s per GPU", "tokens/s", "tokens/s per user"]
@@ -71,7 +73,11 @@ def match(
     if standing != in_steady_state or (same_server and standing != "parity"):
         standing = "unclear"
     if load is None:
-        load = base.load if same_load(base, other) else f"{other.load} (against {base.load})"
+        load = (
+            base.load
+            if same_load(base, other)
+            else WORDS("gap.other_load", load=other.load, base=base.load)
+        )
     low, high = (ratio / spread, ratio * spread) if spread else (None, None)
     return Match(base, other, load, metric, ratio, low, high, noise, standing)
 
@@ -137,7 +143,7 @@ def _standing(ratio: float, spread: float | None) -> Standing:
 def times(ratio: float) -> str:
     """2.356 -> '2.36 times'; 1.543 -> '54% ahead'; 0.771 -> '23% behind'."""
     if ratio >= 2:
-        return f"{units.number(ratio)} times"
+        return WORDS("gap.times", ratio=ratio)
     if abs(ratio - 1) < 0.0005:
-        return "level"
-    return f"{units.percent(abs(ratio - 1))} {'ahead' if ratio > 1 else 'behind'}"
+        return WORDS("gap.level")
+    return WORDS("gap.ahead" if ratio > 1 else "gap.behind", share=abs(ratio - 1))

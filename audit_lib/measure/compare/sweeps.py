@@ -7,7 +7,7 @@ from itertools import groupby, pairwise
 from typing import Literal
 
 from audit_lib import units
-from audit_lib.measure.compare.differences import GPUS_IN_USE, Difference, credit, differences
+from audit_lib.measure.compare.differences import GPUS_IN_USE, LOAD, Difference, credit, differences
 from audit_lib.measure.compare.matching import Match, match, times
 from audit_lib.measure.compare.pairing import (
     fastest,
@@ -19,15 +19,13 @@ from audit_lib.measure.compare.pairing import (
 from audit_lib.measure.points import Point, sweeps_of
 from audit_lib.measure.points.alike import same_workload
 from audit_lib.params.scope import Targets
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 Overall = Literal["ahead", "parity", "behind", "mixed", "unclear"]
 
 _NOT_CHANGES = ("measurement", "derived")
-_NOISE = {
-    "repeats": "The 95% confidence intervals come from repeated runs.",
-    "blocks": "The 95% confidence intervals come from parts of one run, so may be too narrow.",
-    "none": "Nothing was run twice, so noise is unknown and gaps under 5% are ignored.",
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +46,7 @@ class Comparison:
 
     @property
     def noise(self) -> str:
-        return " ".join(dict.fromkeys(_NOISE[one.noise] for one in self.matches))
+        return " ".join(dict.fromkeys(WORDS(f"noise.{one.noise}") for one in self.matches))
 
 
 def compare(
@@ -109,7 +107,7 @@ def _compare_sweeps(
     moved = moved_operating_point(base, other, pairs, targets)
     chosen = moved or nearest_shared_load(base, other, pairs, targets)
     found = [
-        replace(one, confounds=False) if moved and one.name == "load" else one
+        replace(one, confounds=False) if moved and one.name == LOAD else one
         for one in (*known, *differences(*chosen))
     ]
     recorded = bool(chosen[0].settings and chosen[1].settings)
@@ -145,10 +143,10 @@ def _compare_sweeps(
 def _unlike(chosen: tuple[Point, Point], shared_load: bool, found: list[Difference]) -> str | None:
     """Why the two cannot be ranked, if they cannot."""
     if any(one.name == GPUS_IN_USE for one in found):
-        return "One of them uses more GPUs than its hardware.count"
+        return WORDS("unlike.gpus")
     if not same_workload(*chosen):
-        return "The workloads differ"
-    return "The loads differ" if not shared_load or any(p.load_factor for p in chosen) else None
+        return WORDS("unlike.workloads")
+    return WORDS("unlike.loads") if not shared_load or any(p.load_factor for p in chosen) else None
 
 
 def _names(base: Point, other: Point) -> list[str]:
@@ -156,7 +154,7 @@ def _names(base: Point, other: Point) -> list[str]:
     if names[0] != names[1]:
         return names
     if base.gpus and other.gpus and base.gpus != other.gpus:
-        return [f"{names[0]} on {point.gpus} GPUs" for point in (base, other)]
+        return [WORDS("summary.on_gpus", name=names[0], gpus=point.gpus) for point in (base, other)]
     if base.variant != other.variant:
         return [base.variant, other.variant]
     return [base.id, other.id]
@@ -181,11 +179,11 @@ def _crossings(matches: list[Match]) -> tuple[str, ...]:
     for left, right in pairwise(called):
         if left.standing == right.standing:
             continue
-        where = f"between {left.load} and {right.load}"
+        where = WORDS("summary.between", left=left.load, right=right.load)
         if left.base.concurrency and right.base.concurrency and right.load != "peak":
             along = math.log(left.ratio) / math.log(left.ratio / right.ratio)
             load = left.base.concurrency * (right.base.concurrency / left.base.concurrency) ** along
-            where += f" (near {load:,.0f})"
+            where = WORDS("summary.near", where=where, load=load)
         found.append(where)
     return tuple(found)
 
@@ -198,19 +196,18 @@ def _summary(
     crossings: tuple[str, ...],
 ) -> str:
     parts = "; ".join(_stretch(list(run)) for _, run in groupby(matches, lambda m: m.standing))
-    sentence = f"Compared with {names[0]} in {matches[0].metric}, {names[1]} is {parts}."
+    sentence = WORDS(
+        "summary.compared", base=names[0], metric=matches[0].metric, other=names[1], parts=parts
+    )
     if unlike:
-        return f"{sentence} {unlike}, so this is not a like-for-like result."
+        return WORDS("summary.unlike", sentence=sentence, unlike=unlike)
     if crossings:
-        return f"{sentence} The curves cross {', and '.join(crossings)}."
+        return WORDS("summary.crossing", sentence=sentence, places=", and ".join(crossings))
     if standing == "mixed":
-        return f"{sentence} The gap is at those loads only, not in general."
+        return WORDS("summary.mixed", sentence=sentence)
     paced = [one.user_speed_ratio for one in matches if one.base.request_rate]
     if standing == "parity" and paced and paced[-1]:
-        return (
-            f"{sentence} At a fixed request rate throughput follows demand; at the highest, each "
-            f"user's speed is {times(paced[-1])}."
-        )
+        return WORDS("summary.paced", sentence=sentence, speed=times(paced[-1]))
     return sentence
 
 
@@ -223,11 +220,9 @@ def _stretch(matches: list[Match]) -> str:
         loads += f" to {last.load.removeprefix('concurrency ') if plain else last.load}"
     ratios = sorted(one.ratio for one in matches)
     if first is last and first.standing in ("ahead", "behind"):
-        return f"{times(first.ratio)}{' as high' if first.ratio >= 2 else ''} at {loads}"
+        return WORDS("stretch.one", gap=times(first.ratio), large=first.ratio >= 2, loads=loads)
     span = " to ".join(
         dict.fromkeys(units.number(r) if r > 10 else f"{r:.2f}" for r in (ratios[0], ratios[-1]))
     )
-    word = {"parity": "level", "unclear": "not told apart from noise"}.get(
-        first.standing, first.standing
-    )
-    return f"{word} at {loads} ({span} times)"
+    standing = WORDS(f"standings.{first.standing}")
+    return WORDS("stretch.several", standing=standing, loads=loads, span=span)

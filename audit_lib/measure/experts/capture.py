@@ -1,6 +1,7 @@
 """How to record expert load."""
 
 from audit_lib.measure.captures import Capture
+from audit_lib.measure.experts.result import say
 from audit_lib.model.flags import flag_words
 from audit_lib.model.recipes import expert_recorder
 from audit_lib.model.settings import ServerSettings
@@ -12,9 +13,9 @@ def recorder_capture(settings: ServerSettings | None, why: str) -> Capture:
     edit = expert_recorder(settings or ServerSettings({}))
     needs = "\n# ".join([shell_command(flag_words(edit.set_flags), edit.set_env), *edit.notes])
     command = f"""\
-# The server must be launched with: {needs}
-# Without the recorder these calls stop the server, and they disturb EPLB, so both are checked.
-# SGLang 1.0 also needs --admin-api-key. The dump appears in /tmp on the first node.
+# {say("capture.launch", needs=needs)}
+# {say("capture.guard")}
+# {say("capture.dump")}
 (
   URL=http://127.0.0.1:30000
   AUTH="Authorization: Bearer ${{SGLANG_ADMIN_API_KEY:-$SGLANG_API_KEY}}"
@@ -24,4 +25,4 @@ def recorder_capture(settings: ServerSettings | None, why: str) -> Capture:
     ! echo "$INFO" | grep -Eq '"enable_eplb": ?true' &&
     post start && trap 'post stop && post dump' EXIT && sleep 60
 )"""
-    return Capture("A minute of expert counts under real traffic", why, command)
+    return Capture(say("capture.what"), why, command)

@@ -44,11 +44,11 @@ def ncu_capture(ranking: pl.DataFrame, url: str) -> Capture | None:
         "ncu " + " \\\n    ".join(_OPTIONS) + " \\",
         f"    --kernel-name-base demangled --kernel-name {pattern} \\",
         '    python3 -m sglang.launch_server "${YOUR_LAUNCH_FLAGS[@]}" --watchdog-timeout 3600',
-        "# In another shell, once the server is warm and under its usual load:",
+        "# " + say("capture.start"),
         f"curl -X POST {shlex.quote(url.rstrip('/') + '/start_profile')} "
         '-H "Authorization: Bearer $SGLANG_ADMIN_API_KEY" -H "Content-Type: application/json" '
         f"-d {shlex.quote(body)}",
-        "# Once the server has been stopped:",
+        "# " + say("capture.export"),
         "ncu --import hot-kernels.ncu-rep --csv --page raw --print-units base > hot-kernels.csv",
     ]
     return Capture(say("capture.what"), say("capture.why"), "\n".join(lines))

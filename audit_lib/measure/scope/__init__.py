@@ -10,8 +10,11 @@ from audit_lib.measure.scope.questions import SortedQuestion, research_gate, sor
 from audit_lib.measure.setup import Setup
 from audit_lib.model.memory import Memory, largest_batch, memory_fit
 from audit_lib.model.pool import Pool
+from audit_lib.words import Words
 
 __all__ = ["Scope", "measure_scope"]
+
+WORDS = Words(__file__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +66,7 @@ def measure_scope(measured: Measurements) -> Scope:
     best = {} if contradicted or unworkable else limits.limits(setup, load)
     found = check_criteria(measured, best)
     if fits is False:
-        found = [replace(one, note="The weights do not fit") for one in found]
+        found = [replace(one, note=WORDS("notes.no_fit")) for one in found]
     questions = tuple(map(sort_question, variant.questions))
     met = targets_met(found)
     has_targets = any(criterion.target is not None for criterion in found)

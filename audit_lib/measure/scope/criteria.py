@@ -4,19 +4,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from audit_lib import units
 from audit_lib.measure.measurements import Measurements
 from audit_lib.measure.points import Point, check_targets, operating_point
 from audit_lib.measure.scope.limits import floor_ratio
 from audit_lib.params.scope import Targets
+from audit_lib.words import Words, listed
+
+WORDS = Words(__file__)
 
 Status = Literal["passed", "failed", "not yet measured"]
 
-_TARGETS = {
-    "output_tokens_per_s": ("Output throughput", "tokens/s"),
-    "input_tokens_per_s": ("Input throughput", "tokens/s"),
-    "p95_ttft_ms": ("p95 TTFT", "ms"),
-    "p95_tpot_ms": ("p95 TPOT", "ms"),
+_UNITS = {
+    "output_tokens_per_s": "tokens/s",
+    "input_tokens_per_s": "tokens/s",
+    "p95_ttft_ms": "ms",
+    "p95_tpot_ms": "ms",
 }
 
 
@@ -50,27 +52,22 @@ def status_of(met: bool | None) -> Status:
 def acceptance(targets: Targets, hardware: str | None) -> str | None:
     """'1,200 output tokens/s at 32 concurrent requests with p95 TTFT under 800 ms on 4 H100'."""
     rates = [
-        f"{units.number(rate)} {kind} tokens/s"
+        WORDS("acceptance.rate", rate=rate, kind=kind)
         for kind in ("output", "input")
         if (rate := getattr(targets, f"{kind}_tokens_per_s"))
     ]
     limits = [
-        f"p95 {kind.upper()} under {units.number(limit)} ms"
+        WORDS("acceptance.latency", kind=kind.upper(), limit=limit)
         for kind in ("ttft", "tpot")
         if (limit := getattr(targets, f"p95_{kind}_ms"))
     ]
     free = [
-        f"{units.percent(share)} of {what} free"
-        for what, share in (
-            ("the KV pool", targets.kv_headroom),
-            ("GPU memory", targets.memory_headroom),
-        )
-        if share is not None
+        WORDS("acceptance.kv_free", share=targets.kv_headroom),
+        WORDS("acceptance.memory_free", share=targets.memory_headroom),
     ]
-    load = [units.count(targets.concurrency, "concurrent request")] if targets.concurrency else []
-    work = " at ".join(filter(None, [" and ".join(rates), *load]))
-    *first, last = limits + free or [""]
-    conditions = " and ".join(filter(None, [", ".join(first), last]))
+    load = WORDS("acceptance.load", concurrency=targets.concurrency or None)
+    work = " at ".join(filter(None, [" and ".join(rates), load]))
+    conditions = listed(filter(None, limits + free))
     text = " with ".join(filter(None, [work, conditions]))
     return f"{text} on {hardware}" if text and hardware else text or None
 
@@ -89,17 +86,17 @@ def check_criteria(measured: Measurements, best: Mapping[str, float]) -> list[Cr
     point = target_point(measured.points, targets)
     checks = {check.key: check for check in check_targets(point, targets)} if point else {}
     found = []
-    for key, (name, unit) in _TARGETS.items():
+    for key, unit in _UNITS.items():
         if not (target := getattr(targets, key)):
             continue
         check, least = checks.get(key), best.get(key)
         met = check.met if check else None
         beyond = None if least is None else floor_ratio(key, target, least) < 1 and not met
-        note = "Beyond the floor" if beyond else None
+        note = WORDS("notes.beyond_floor") if beyond else None
         if check and check.statistic not in (None, "p95"):
-            note = f"Settled by the {check.statistic}, as no p95 was reported"
+            note = WORDS("notes.other_statistic", statistic=check.statistic)
         value, statistic = (check.measured, check.statistic) if check else (None, None)
-        status = status_of(met)
+        name, status = WORDS(f"criteria.{key}"), status_of(met)
         found.append(
             Criterion(key, name, unit, target, value, status, least, beyond, note, statistic)
         )
@@ -110,8 +107,8 @@ def _headroom(measured: Measurements, targets: Targets, at_target: bool) -> list
     """At the peak of the whole recording. Room that is left under a lighter load proves nothing."""
     rows = []
     for key, name, (free, note) in (
-        ("kv_headroom", "KV pool free at peak", _kv_free(measured)),
-        ("memory_headroom", "GPU memory free at peak", _memory_free(measured)),
+        ("kv_headroom", WORDS("criteria.kv_headroom"), _kv_free(measured)),
+        ("memory_headroom", WORDS("criteria.memory_headroom"), _memory_free(measured)),
     ):
         target = getattr(targets, key)
         if target is None and free is None:
@@ -134,8 +131,8 @@ def _kv_free(measured: Measurements) -> tuple[float | None, str | None]:
         if usage is not None and episode.kind != "warmup"
     ]
     if not peaks:
-        return None, "Needs the server's log"
-    return max(0.0, 1 - max(peaks)), "The fullest pool in the log"
+        return None, WORDS("notes.no_log")
+    return max(0.0, 1 - max(peaks)), WORDS("notes.from_log")
 
 
 def _memory_free(measured: Measurements) -> tuple[float | None, str | None]:
@@ -147,8 +144,8 @@ def _memory_free(measured: Measurements) -> tuple[float | None, str | None]:
         and (total := device.memory_total_mib or (gpu and gpu.memory_gib * 1024))
     ]
     if not free:
-        return None, "Needs GPU telemetry"
-    return max(0.0, min(free)), "The fullest GPU in the telemetry"
+        return None, WORDS("notes.no_telemetry")
+    return max(0.0, min(free)), WORDS("notes.from_telemetry")
 
 
 def targets_met(found: Sequence[Criterion]) -> bool | None:

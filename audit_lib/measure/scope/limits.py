@@ -9,6 +9,9 @@ from audit_lib.measure.setup import Setup
 from audit_lib.model import floor
 from audit_lib.model.memory import largest_batch
 from audit_lib.model.pool import Layout, Pool
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 # No public DeepSeek-R1 measurement came closer to the floor than this.
 CLOSEST_TO_FLOOR = 1.5
@@ -36,10 +39,10 @@ def unworkable(setup: Setup) -> str | None:
         return None
     pools = [setup.pool, setup.prefill_pool] if setup.disaggregated else [setup.pool]
     if (taken := sum(pool.layout.gpus for pool in pools)) > (setup.gpus or taken):
-        return f"it takes {taken} GPUs, and hardware.count is {setup.gpus}"
+        return WORDS("unworkable.gpus", taken=taken, count=setup.gpus)
     for pool in pools:
         if (heads := pool.model.heads) % (ranks := pool.layout.attn_tp):
-            return f"{heads} attention heads do not divide among {ranks} TP ranks"
+            return WORDS("unworkable.heads", heads=heads, ranks=ranks)
     return None
 
 

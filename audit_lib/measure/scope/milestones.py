@@ -19,6 +19,9 @@ from audit_lib.measure.scope.criteria import (
 )
 from audit_lib.params import BASELINE
 from audit_lib.params.scope import Targets
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 _RECOVERED_FACTOR = 1.5
 
@@ -41,21 +44,22 @@ def milestones(variants: Mapping[str, Measurements]) -> list[Milestone]:
 
 def _at(point: Point, name: str, goal: str, met: bool | None, remark: str = "") -> Milestone:
     unit = f"{point.tokens} tokens/s"
-    result = f"{units.number(point.rate())} {unit} at {point.load}{remark and f'; {remark}'}"
+    result = WORDS("milestone.result", rate=units.number(point.rate()), unit=unit, load=point.load)
+    result += WORDS("milestone.remark", remark=remark or None)
     return Milestone(name, goal, status_of(met), result, point.variant, point.rate(), unit)
 
 
 def _baseline(measured: Measurements) -> Milestone:
     targets, points = measured.variant.targets, measured.points
-    goal = "A valid measurement of today's deployment at the target load"
+    goal = WORDS("baseline.goal")
     if point := target_point(points, targets):
         return _at(point, "baseline", goal, True)
     at_target = (p for p in points if targets.concurrency in (None, p.concurrency) and not p.spike)
     if broken := next((point for point in at_target if point.invalid), None):
         return Milestone("baseline", goal, "failed", str(broken.invalid), BASELINE)
-    result = "No load has been measured"
+    result = WORDS("baseline.no_load")
     if operating_point(points, targets):
-        result = f"No run was at concurrency {targets.concurrency:,}"
+        result = WORDS("baseline.other_load", concurrency=targets.concurrency)
     return Milestone("baseline", goal, "not yet measured", result)
 
 
@@ -63,29 +67,31 @@ def _tuned(variants: Mapping[str, Measurements]) -> Milestone:
     """The best of the changes: one that passed, and among those the cheapest."""
     base = variants[BASELINE]
     has_targets = any(one.target is not None for one in check_criteria(base, {}))
-    goal = "A change that meets every target"
+    goal = WORDS("tuned.goal")
     if not has_targets:
-        goal = "A change that lowers cost per token beyond noise"
+        goal = WORDS("tuned.goal_without_targets")
     tried = []
     for name, measured in variants.items():
         point = target_point(measured.points, measured.variant.targets)
         if name == BASELINE or point is None:
             continue
         cheaper, ratio = _against(base, measured)
-        met, remark = cheaper, "another workload than the baseline's"
+        met, remark = cheaper, WORDS("tuned.other_workload")
         if ratio:
-            remark = f"{ratio:.2f} times the baseline's tokens for the same cost"
+            remark = WORDS("tuned.ratio", ratio=ratio)
         if has_targets:
             found = check_criteria(measured, {})
             met = targets_met(found)
             short = [one.name for one in found if one.status == status_of(met) and not met]
-            verb = "misses" if met is False else "has no figure for"
-            remark = f"{verb} {', '.join(short)}" if short else "meets every target"
+            missed = WORDS(
+                "tuned.misses" if met is False else "tuned.lacks", names=", ".join(short)
+            )
+            remark = missed if short else WORDS("tuned.meets")
         tried.append(
             ((met is True, met is None, ratio or 0), _at(point, "tuned", goal, met, remark))
         )
     if not tried:
-        result = "No change has been measured at the target load"
+        result = WORDS("tuned.untried")
         return Milestone("tuned", goal, "not yet measured", result)
     return max(tried, key=lambda entry: entry[0])[1]
 
@@ -105,18 +111,17 @@ def _stable(variants: Mapping[str, Measurements], tuned: str | None) -> Mileston
     """On the tuned variant where that was spiked, else on the last variant that was."""
     targets = variants[BASELINE].variant.targets
     limited = targets.p95_ttft_ms or targets.p95_tpot_ms
-    holds = "the latency targets hold" if limited else "latency recovers"
-    goal = f"Through a spike on the target load, no request fails and {holds}"
+    goal = WORDS("stable.goal" if limited else "stable.goal_without_targets")
     spiked = [point for measured in variants.values() for point in measured.points if point.spike]
     if not spiked:
-        return Milestone("stable", goal, "not yet measured", "No spike has been run")
+        return Milestone("stable", goal, "not yet measured", WORDS("stable.untried"))
     point = ([point for point in spiked if point.variant == tuned] or spiked)[-1]
     return _at(point, "stable", goal, *_withstood(point, targets))
 
 
 def _withstood(point: Point, targets: Targets) -> tuple[bool | None, str]:
     if point.failed:
-        return False, f"{units.count(point.failed, 'request')} failed"
+        return False, WORDS("stable.failed", failed=point.failed)
     if point.invalid:
         return None, point.invalid
     checks = [check for check in check_targets(point, targets) if check.unit == "ms"]
@@ -131,13 +136,13 @@ def _recovered(point: Point) -> tuple[bool | None, str]:
     """The later half of the requests after the spike, against those before it."""
     requests = point.per_request
     if requests is None or "phase" not in requests.columns:
-        return None, "the run does not mark its phases"
+        return None, WORDS("stable.no_phases")
     before, after = (
         requests.filter(pl.col("phase") == phase)["e2e_ms"].drop_nulls()
         for phase in ("before", "after")
     )
     if before.is_empty() or after.is_empty():
-        return None, "too few requests around the spike"
+        return None, WORDS("stable.few_requests")
     was, now = (part.quantile(0.5, "linear") or 0 for part in (before, after[len(after) // 2 :]))
-    remark = f"median latency {units.number(was)} ms before and {units.number(now)} ms after"
+    remark = WORDS("stable.latency", was=was, now=now)
     return now <= _RECOVERED_FACTOR * was, remark

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from audit_lib import units
 from audit_lib.evidence.bundle import Evidence
 from audit_lib.evidence.collect import collect
 from audit_lib.evidence.launch_command import LaunchCommand
@@ -27,8 +26,11 @@ from audit_lib.model.shape import ModelShape
 from audit_lib.params import Variant
 from audit_lib.params.scope import Hardware, Model
 from audit_lib.private import is_withheld
+from audit_lib.words import Words
 
 __all__ = ["Origin", "Server", "Setup", "changed_deployment", "resolve_setup", "with_own_count"]
+
+WORDS = Words(__file__)
 
 
 def resolve_setup(
@@ -43,10 +45,7 @@ def resolve_setup(
     device = _device(first)
     gpu_name, gpu = _gpu(hardware, evidence, device, costly)
     if gpu_name and not gpu and device == "GPU":
-        cautions.append(
-            f"{gpu_name} is not in the GPU table ({', '.join(GPUS)}), so no fit or floor is "
-            "derived. Give its figures under hardware.spec."
-        )
+        cautions.append(WORDS("gpu.unknown", name=gpu_name, known=", ".join(GPUS)))
     model = _model(plan, evidence, cautions)
     settings = first.settings if first else ServerSettings({})
     release = infer_release(settings.args, settings.version, variant.sglang_version)
@@ -143,7 +142,7 @@ def _origin(value: object, from_params: object) -> Origin:
 
 def _device(server: Server | None) -> str:
     device = server.settings.device if server else "cuda"
-    return {"cuda": "GPU", "cpu": "CPU rank"}.get(device, device.upper())
+    return {"cuda": "GPU", "cpu": WORDS("gpu.cpu_device")}.get(device, device.upper())
 
 
 def _gpu_names(evidence: Evidence) -> Counter[str]:
@@ -167,19 +166,14 @@ def _gpu(
         return own_name, custom_gpu(own_name, hardware.spec)
     if device != "GPU":
         if hardware.gpu and find_gpu(hardware.gpu):
-            cautions.append(
-                f"hardware.gpu is {hardware.gpu}, but the server runs on {device}s. "
-                "No GPU's figures are applied."
-            )
+            cautions.append(WORDS("gpu.other_device", name=hardware.gpu, device=device))
             return None, None
         return hardware.gpu, None
     name = _table_name(hardware.gpu) if hardware.gpu else None
     if name and (others := sorted(set(seen) - {name})):
-        cautions.append(
-            f"hardware.gpu is {name}, but the evidence names {', '.join(others)}. {name} is used."
-        )
+        cautions.append(WORDS("gpu.other_name", name=name, others=", ".join(others)))
     if not name and len(seen) > 1:
-        cautions.append(f"The evidence names {' and '.join(sorted(seen))}. Set hardware.gpu.")
+        cautions.append(WORDS("gpu.several", names=" and ".join(sorted(seen))))
     elif not name:
         name = next(iter(seen), None)
     return name, GPUS.get(name or "")
@@ -194,10 +188,7 @@ def _count(
     worlds = {trace.world_size for trace in evidence.of(Trace) if trace.world_size}
     if len(roles) == 1 and roles != {"unified"}:
         if not stated or stated <= in_use:
-            cautions.append(
-                f"Only the {servers[0].role} pool ({in_use} devices) is in the evidence, but "
-                "tokens cost both pools. Add the other pool's log, or set hardware.count to all."
-            )
+            cautions.append(WORDS("count.one_pool", role=servers[0].role, in_use=in_use))
         return (stated, "params") if stated else (None, "unknown")
     origin: Origin = "evidence"
     if not servers and plan.layout:
@@ -207,15 +198,14 @@ def _count(
         in_use = max(worlds)
     elif not servers and worlds and not stated:
         sizes = " and ".join(map(str, sorted(worlds)))
-        cautions.append(f"The traces come from groups of {sizes} GPUs. Set hardware.count.")
+        cautions.append(WORDS("count.several_groups", sizes=sizes))
     typed = bool(servers) and not servers[0].reported
     if stated and in_use and stated != in_use and not (typed and stated % in_use == 0):
-        source = "model.layout takes" if origin == "params" else "The evidence shows"
+        source = WORDS("count.by_layout") if origin == "params" else WORDS("count.by_evidence")
+        source = WORDS("count.by_command") if typed else source
         layout = f" ({servers[0].layout})" if len(servers) == 1 else ""
         cautions.append(
-            f"{'The launch command takes' if typed else source} {units.count(in_use, 'GPU')}"
-            f"{layout}, but hardware.count is {stated}. Costs use {stated}, which is right only "
-            "if exactly that many GPUs served the measured tokens."
+            WORDS("count.differs", source=source, in_use=in_use, layout=layout, stated=stated)
         )
     if typed and not servers[0].files:
         origin = "params"
@@ -234,10 +224,10 @@ def _model(plan: Model, evidence: Evidence, cautions: list[str]) -> ModelShape |
     named = _named_configs(plan.config) if plan.config else evidence
     configs = named.of(ModelConfig)
     if plan.config and not configs:
-        cautions.append(f"model.config ({plan.config.name}) is not a readable config.json.")
+        cautions.append(WORDS("model.unreadable", name=plan.config.name))
     if len({config.shape for config in configs}) > 1:
         names = ", ".join(config.file for config in configs)
-        cautions.append(f"There are several model configs ({names}). Name one in model.config.")
+        cautions.append(WORDS("model.several", names=names))
         return None
     shape, schemes = configs[0].shape if configs else None, named.of(QuantConfig)
     schemes = schemes or evidence.of(QuantConfig)
@@ -309,13 +299,10 @@ def _with_pools(setup: Setup, plan: Model, cautions: list[str]) -> Setup:
         if plan.prefill_layout:
             prefill = pools.planned_pool(model, gpu, Layout.planned(plan.prefill_layout), plan)
     if model.precision is None and pool is None:
-        cautions.append("The config's quantisation scheme is not known. Set model.weights.")
+        cautions.append(WORDS("model.unknown_scheme"))
     if pool and not pool.logged.kv_bytes_per_token:
         cautions += model.notes
     planned = pools.with_plan(pool, plan) if pool and setup.reported else None
     if planned:
-        cautions.append(
-            "The params under model differ from the server's own settings. The server's are "
-            "used, and the params appear as a prediction in notebook 00."
-        )
+        cautions.append(WORDS("model.planned"))
     return replace(setup, pool=pool, prefill_pool=prefill, planned=planned)

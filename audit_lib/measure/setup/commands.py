@@ -20,6 +20,9 @@ from audit_lib.model.typed import as_typed, beyond_rebuilding
 from audit_lib.params import Variant
 from audit_lib.params.scope import Model
 from audit_lib.private import is_withheld
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 _KV_TYPES = {"bf16": "bf16", "fp8": "fp8_e4m3", "fp4": "fp4_e2m1"}
 # Settings that have several spellings.
@@ -44,16 +47,10 @@ def typed_servers(variant: Variant, evidence: Evidence, cautions: list[str]) -> 
             Server(settings, files, Logged(), typed=settings, reported=False),
         )
         if kept.settings.args != settings.args:
-            cautions.append(
-                "Several launch commands start different servers at one address, and only the "
-                "first is used. Put each of the others under its own change."
-            )
+            cautions.append(WORDS("command.one_address"))
     found = sorted(servers.values(), key=lambda server: ROLES.index(server.role))
     if found and found[0].role == "unified" != found[-1].role:
-        cautions.append(
-            "The launch commands mix a unified server with prefill and decode pools, and only the "
-            "unified one is counted. Put the other set-up under changes."
-        )
+        cautions.append(WORDS("command.mixed"))
         return tuple(server for server in found if server.role == "unified")
     return tuple(found)
 
@@ -93,21 +90,18 @@ def as_started(
     for server in typed:
         found = rules.refusals(server.settings, release, gpu, model)
         found += _doubts(server.settings)
-        cautions += (f"Check the launch command. {why}" for why in found)
+        cautions += (WORDS("command.check", why=why) for why in found)
         if "config" in server.settings.args:
-            cautions.append(
-                "The launch command reads more settings from a --config file, and those are not "
-                "known. Add them to the command as flags, or send the server's log."
-            )
+            cautions.append(WORDS("command.config_file"))
     return tuple(replace(s, settings=rules.resolve(s.settings, release, gpu, model)) for s in typed)
 
 
 def _doubts(typed: ServerSettings) -> Iterator[str]:
     for key, value in typed.args.items():
         if meant := misspelt(flag_of(key)):
-            yield f"{flag_of(key)} is not known, and is ignored. Was {meant} meant?"
+            yield WORDS("command.misspelt", flag=flag_of(key), meant=meant)
         if key in LIMITS and isinstance(value, str):
-            yield f"{flag_of(key)} is left to a variable, so SGLang's default is assumed."
+            yield WORDS("command.variable", flag=flag_of(key))
 
 
 def beside_reported(
@@ -126,10 +120,7 @@ def beside_reported(
             settings = replace(settings, env=command.env, program=command.program)
             expected = rules.resolve(command, release, gpu, model)
             if differences := _differences(command, expected, settings):
-                cautions.append(
-                    f"The launch command differs from what the server itself reported in "
-                    f"{'; '.join(differences)}. The server's own settings are used."
-                )
+                cautions.append(WORDS("command.differs", differences="; ".join(differences)))
         own = as_typed(settings, release, gpu, model)
         if command:
             own = replace(own, args={**own.args, **beyond_rebuilding(command, settings)})
@@ -151,11 +142,11 @@ def _differences(
         and key not in (*ADDRESS, "tp_size", "dp_size", "ep_size", "attn_dp_size")
         and not key.startswith(_NOT_COMPARED_STARTS)
     }
-    pairs["the layout"] = Layout.of_server(expected), Layout.of_server(reported)
+    pairs[WORDS("command.layout")] = Layout.of_server(expected), Layout.of_server(reported)
     if command.largest_graph and reported.largest_graph:
-        pairs["the largest CUDA graph"] = command.largest_graph, reported.largest_graph
+        pairs[WORDS("command.largest_graph")] = command.largest_graph, reported.largest_graph
     return [
-        f"{name} ({_shown(typed)}, against {_shown(own)})"
+        WORDS("command.difference", name=name, typed=_shown(typed), own=_shown(own))
         for name, (typed, own) in pairs.items()
         if _shown(typed).lower() != _shown(own).lower()
         and not any(is_withheld(one) or isinstance(one, list | dict) for one in (typed, own))

@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 
-from audit_lib import units
 from audit_lib.measure.setup.result import Origin
 from audit_lib.measure.setup.servers import Server
 from audit_lib.model.gpus import GIB, Gpu
@@ -12,6 +11,9 @@ from audit_lib.model.pool import Layout, Pool
 from audit_lib.model.precision import Precision, dtype_named
 from audit_lib.model.shape import ModelShape
 from audit_lib.params.scope import Model
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 _USUAL_DRAFT_TOKENS = 4
 # Loaded weights exceed the matrices by scales, buffers and copies made for kernels.
@@ -56,10 +58,7 @@ def running_pool(
     drafts = drafts if settings.speculation else 1
     accepted = server.accept_length or plan.accept_length
     if drafts > 1 and not accepted:
-        cautions.append(
-            f"Speculation is on, but no accept length was recorded. The floor takes the best case, "
-            f"{drafts} tokens a step; set model.accept_length."
-        )
+        cautions.append(WORDS("pool.no_accept_length", drafts=drafts))
     pool = replace(
         pool,
         mem_fraction=settings.mem_fraction,
@@ -100,29 +99,21 @@ def precision_origins(plan: Model, server: Server | None) -> dict[str, Origin]:
 def _agreeing_with_log(pool: Pool, cautions: list[str]) -> Pool | None:
     logged_kv, derived_kv = pool.logged.kv_bytes_per_token, derived_kv_bytes_per_token(pool)
     if logged_kv and abs(derived_kv / logged_kv - 1) > _KV_TOLERANCE.get(pool.model.attention, 0.1):
-        cautions.append(
-            f"The server's KV cache takes {units.number(logged_kv)} bytes a token, where the "
-            f"config gives {units.number(derived_kv)}. The server's figure is used; check that "
-            "the config is this model's."
-        )
+        cautions.append(WORDS("pool.kv_size", logged=logged_kv, derived=derived_kv))
     logged = pool.logged.weight_bytes
     if not logged or logged < GIB:
         return pool
     low, high = _LOGGED_OVER_DERIVED
-    mismatch = (
-        f"The server loaded {units.number(logged / GIB)} GiB of weights a GPU, where the config "
-        f"gives {units.number(derived_weight_bytes(pool) / GIB)}."
-    )
+    mismatch = WORDS("pool.weights", logged=logged / GIB, derived=derived_weight_bytes(pool) / GIB)
     for dtype in (pool.precision.experts, "fp8", "fp4", "bf16"):
         candidate = replace(pool, precision=pool.precision.with_weights(dtype))
         if low <= logged / derived_weight_bytes(candidate) <= high:
             if dtype != pool.precision.experts:
-                cautions.append(f"{mismatch} That fits {dtype.upper()} weights, which are used.")
+                cautions.append(
+                    WORDS("pool.other_precision", mismatch=mismatch, precision=dtype.upper())
+                )
             return candidate
-    cautions.append(
-        f"{mismatch} No precision explains that, so no floor is derived. Give the config.json of "
-        "the model that is served."
-    )
+    cautions.append(WORDS("pool.no_precision", mismatch=mismatch))
     return None
 
 
@@ -137,9 +128,7 @@ def _on_this_gpu(pool: Pool, cautions: list[str]) -> Pool:
     if least <= total <= pool.memory_bytes:
         return pool
     cautions.append(
-        f"The server's weights, KV pool and free memory add up to {units.number(total / GIB)} GiB, "
-        f"but one {pool.gpu.name} has {units.number(pool.gpu.memory_gib)}. The fit is derived for "
-        f"{pool.gpu.name}; check hardware.gpu."
+        WORDS("pool.other_gpu", total=total / GIB, gpu=pool.gpu.name, memory=pool.gpu.memory_gib)
     )
     return replace(pool, logged=replace(logged, kv_tokens=None, free_bytes=None))
 

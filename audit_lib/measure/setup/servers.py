@@ -11,6 +11,9 @@ from audit_lib.evidence.server_log.records import Launch, ServerLog, Startup
 from audit_lib.model.gpus import GIB
 from audit_lib.model.pool import Layout, Logged
 from audit_lib.model.settings import Role, ServerSettings
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 ROLES: tuple[Role, ...] = ("unified", "decode", "prefill")
 
@@ -96,10 +99,7 @@ def find_servers(
         groups += _same_servers([s for s in sightings if s.settings.role == role], cautions)
     if groups and groups[0][0].settings.role == "unified" != groups[-1][0].settings.role:
         groups = [group for group in groups if group[0].settings.role == "unified"]
-        cautions.append(
-            "The evidence mixes a unified server with PD pools, and only the unified one is "
-            "counted. Put the other set-up under changes."
-        )
+        cautions.append(WORDS("servers.mixed"))
     return tuple(map(_server, groups)), list(dict.fromkeys(cautions))
 
 
@@ -122,23 +122,22 @@ def _same_servers(sightings: Sequence[_Sighting], cautions: list[str]) -> list[l
         if group is None:
             if groups and groups[0][0].shape != seen.shape:
                 cautions.append(
-                    f"{seen.file} and {groups[0][0].file} ran at the same time with different "
-                    "models or layouts, and both are counted. If they are separate trials, put "
-                    "each under its own change."
+                    WORDS("servers.side_by_side", file=seen.file, first=groups[0][0].file)
                 )
             groups.append([seen])
         elif group[0].shape != seen.shape:
             cautions.append(
-                f"{seen.file} shows another model or layout ({seen.shape[1]}) than "
-                f"{group[0].file} ({group[0].shape[1]}), which is the one used. "
-                "Put each set-up under its own change."
+                WORDS(
+                    "servers.other_shape",
+                    file=seen.file,
+                    layout=seen.shape[1],
+                    first=group[0].file,
+                    first_layout=group[0].shape[1],
+                )
             )
         else:
             if all(other.address != seen.address for other in group) and not seen.span:
-                cautions.append(
-                    f"{seen.file} and {group[0].file} name different addresses, and are counted "
-                    "as one server. If they are replicas, set hardware.count."
-                )
+                cautions.append(WORDS("servers.other_address", file=seen.file, first=group[0].file))
             group.append(seen)
     return groups
 

@@ -6,6 +6,9 @@ import polars as pl
 from audit_lib.measure.timeline.host import named
 from audit_lib.measure.timeline.intervals import Intervals, Times, covering, edges, union, union_of
 from audit_lib.measure.timeline.result import IDLE_CAUSES
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 # A GPU pauses for microseconds between queued kernels; any longer, and it waits for something.
 NODE_PAUSE_NS = 10_000
@@ -22,8 +25,8 @@ LONG_RECEIVE_NS = 100_000_000
 # A loop that asks for a batch this often without running one has no request to serve.
 IDLE_POLLS = {"poll": 3, "broadcast": 8, "no_request": 1}
 LONGEST_GAPS = 20
-NOT_TRACED = "not traced"
-UNSEEN = "work was queued, but did not start"
+NOT_TRACED = WORDS("host.not_traced")
+UNSEEN = WORDS("host.unseen")
 
 _CAUSE = pl.Enum(IDLE_CAUSES)
 _SYNC = r"(Stream|Device|Event|Ctx)Synchronize|^(cuda|hip)Free$"
@@ -66,7 +69,7 @@ def _after_launch(gaps: pl.DataFrame) -> pl.DataFrame:
     ahead = pl.col("in_graph") | (pl.col("start_ns") - pl.col("launch_ns") > AHEAD_NS)
     queued = (pl.col("ready_ns") == pl.col("start_ns")) & ahead
     cause = pl.when(unseen).then(_cause("unknown")).when(queued).then(_cause("queued"))
-    host = pl.when(unseen).then(_text(UNSEEN)).when(queued).then(_text("already launched"))
+    host = pl.when(unseen).then(_text(UNSEEN)).when(queued).then(_text(WORDS("host.queued")))
     return gaps.select(
         start_ns="ready_ns",
         end_ns="end_ns",
@@ -132,7 +135,7 @@ def _layers(
 
 def _layer(when: pl.DataFrame | Intervals, cause: str) -> pl.DataFrame:
     if isinstance(when, Intervals):
-        name = {"launch": None, "no_request": "polling for requests"}.get(cause, NOT_TRACED)
+        name = {"launch": None, "no_request": WORDS("host.polling")}.get(cause, NOT_TRACED)
         when = pl.DataFrame({"start_ns": when.starts, "end_ns": when.ends})
         when = when.with_columns(name=_text(name))
     return when.select(

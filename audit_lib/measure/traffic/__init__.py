@@ -17,8 +17,11 @@ from audit_lib.measure.traffic.fidelity import check_fidelity, verdict_of
 from audit_lib.measure.traffic.results import Check, Lengths, SchemaCost, Shape, Traffic
 from audit_lib.measure.traffic.shape import shape_of
 from audit_lib.params.live import Workload
+from audit_lib.words import Words
 
 __all__ = ["Check", "Lengths", "SchemaCost", "Shape", "Traffic", "measure_traffic"]
+
+WORDS = Words(__file__)
 
 # One run differs from the next by a few percent even when its own requests agree closely.
 _RUN_TO_RUN_NOISE = 0.1
@@ -139,7 +142,7 @@ def schema_cost(runs: Sequence[LoadRun]) -> SchemaCost | None:
 def _notes(trace: TrafficTrace | None, traces: int) -> tuple[str, ...]:
     notes = []
     if trace and traces > 1:
-        notes.append(f"Of {traces} traffic traces, {trace.file} stands for production.")
+        notes.append(WORDS("notes.several", traces=traces, file=trace.file))
     if trace and trace.tokens_estimated:
-        notes.append("Production's input lengths are estimated from the prompts' size in bytes.")
+        notes.append(WORDS("notes.estimated"))
     return tuple(notes)

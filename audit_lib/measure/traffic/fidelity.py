@@ -4,23 +4,26 @@ from typing import Literal
 
 from audit_lib.measure.points import Point
 from audit_lib.measure.traffic.results import Check, Shape
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 LENGTH_TOLERANCE, SHARE_TOLERANCE = 0.2, 0.1
 _TAIL_TOLERANCE, _CORRELATION_TOLERANCE, _BURST_TOLERANCE = 0.35, 0.25, 0.5
 
-MEAN_INPUT, MEAN_OUTPUT = "Mean input tokens", "Mean output tokens"
-IDEAL_HIT, STRUCTURED = "Input that repeats a prefix", "Requests with a schema"
-# Name, attribute of `Shape`, tolerance, whether that is relative, and what a mismatch distorts.
+MEAN_INPUT, MEAN_OUTPUT = WORDS("traits.input.mean"), WORDS("traits.output.mean")
+IDEAL_HIT, STRUCTURED = WORDS("traits.ideal_cache_hit"), WORDS("traits.structured_share")
+# The attribute of `Shape`, its tolerance, and whether that is relative.
 _TRAITS = (
-    (MEAN_INPUT, "input.mean", LENGTH_TOLERANCE, True, "TTFT and the cost of prefill"),
-    ("p90 input tokens", "input.p90", _TAIL_TOLERANCE, True, "tail TTFT and KV pressure"),
-    (MEAN_OUTPUT, "output.mean", LENGTH_TOLERANCE, True, "the batch size and the cost of decode"),
-    ("p90 output tokens", "output.p90", _TAIL_TOLERANCE, True, "KV pressure and retractions"),
-    ("Length correlation", "length_correlation", _CORRELATION_TOLERANCE, False, "KV pressure"),
-    (IDEAL_HIT, "ideal_cache_hit", SHARE_TOLERANCE, False, "the prefix cache's benefit"),
-    ("Turns per conversation", "turns_per_session", _TAIL_TOLERANCE, True, "cache hits"),
-    ("Burstiness of arrivals", "burstiness", _BURST_TOLERANCE, True, "queueing and tail TTFT"),
-    (STRUCTURED, "structured_share", SHARE_TOLERANCE, False, "the cost of grammars"),
+    ("input.mean", LENGTH_TOLERANCE, True),
+    ("input.p90", _TAIL_TOLERANCE, True),
+    ("output.mean", LENGTH_TOLERANCE, True),
+    ("output.p90", _TAIL_TOLERANCE, True),
+    ("length_correlation", _CORRELATION_TOLERANCE, False),
+    ("ideal_cache_hit", SHARE_TOLERANCE, False),
+    ("turns_per_session", _TAIL_TOLERANCE, True),
+    ("burstiness", _BURST_TOLERANCE, True),
+    ("structured_share", SHARE_TOLERANCE, False),
 )
 
 
@@ -42,7 +45,7 @@ def check_fidelity(
     if served_hit is not None and served_hit >= (production.ideal_cache_hit or 0) - SHARE_TOLERANCE:
         known["ideal_cache_hit"] = served_hit
     checks = []
-    for name, path, tolerance, relative, consequence in _TRAITS:
+    for path, tolerance, relative in _TRAITS:
         wanted, got = _trait(production, path), _trait(load, path)
         got = known.get(path) if got is None else got
         if got is not None and path.startswith(("input.", "output.")):
@@ -52,10 +55,12 @@ def check_fidelity(
         matches = None
         if wanted is not None and got is not None:
             matches = abs(got - wanted) <= tolerance * (abs(wanted) if relative else 1)
+        name, consequence = WORDS(f"traits.{path}"), WORDS(f"distorts.{path}")
         checks.append(Check(name, wanted, got, matches, consequence))
     if length_scale != 1:
         close = abs(length_scale - 1) <= LENGTH_TOLERANCE
-        checks.append(Check("Length scale", 1, length_scale, close, "every rate and latency"))
+        name, consequence = WORDS("traits.length_scale"), WORDS("distorts.length_scale")
+        checks.append(Check(name, 1, length_scale, close, consequence))
     return tuple(checks)
 
 
