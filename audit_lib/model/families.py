@@ -6,6 +6,9 @@ from typing import Any
 
 from audit_lib.model.precision import checkpoint_precision
 from audit_lib.model.shape import Attention, Cache, ModelShape, State, Weights
+from audit_lib.words import Words
+
+WORDS = Words(__file__, "notes.toml")
 
 _MAX_LAYERS = 10_000
 _MAX_SIZE = 10**10
@@ -148,10 +151,7 @@ def _v4(c: _Config, layers: int) -> _Mixer:
         _indexer(c, fine, 4, _INDEXER_ROW),
         _compressed_rows(c, coarse, 128, None),
     )
-    note = (
-        "For DeepSeek-V4 the derived KV size leaves out padding and per-request state, about a "
-        "fifth more. The server's log gives the true size."
-    )
+    note = WORDS("families.v4")
     return _Mixer("compressed", layers * split, layers * copied + compressors, caches, (note,))
 
 
@@ -168,10 +168,7 @@ def _v41(c: _Config, layers: int) -> _Mixer:
         caches.append(_indexer(c, owners, ratio, _V41_INDEXER_ROW))
     indexers = len(indexed) * c("q_lora_rank") * c("index_n_heads") * c("index_head_dim")
     tables = c.sizes("engram_num_embeddings") if c.each("engram_num_embeddings") else []
-    note = (
-        "DeepSeek-V4.1's arithmetic is approximate and has not been checked against a server. Its "
-        "Engram tables are counted as FP8 in GPU memory. The server's log gives the true sizes."
-    )
+    note = WORDS("families.v41")
     return _Mixer(
         "compressed",
         layers * split,
@@ -248,9 +245,9 @@ def model_shape(config: Mapping[str, Any]) -> ModelShape:
         mixer = _family(c, family)(c, layers)
         weights = _weights(c, mixer, layers, len(moe_layer_ids), experts)
     except KeyError as missing:
-        why = f"its config lacks a usable {missing.args[0]}" if family in _FAMILIES else ""
-        note = f"The arithmetic of this {family} model is not known{why and f' ({why})'}"
-        mixer = _Mixer("unknown", 0, 0, (), (f"{note}, so no size or floor is derived.",))
+        key = missing.args[0] if family in _FAMILIES else None
+        note = WORDS.first("families.unknown", family=family, key=key)
+        mixer = _Mixer("unknown", 0, 0, (), (note,))
         weights = None
     names = config.get("architectures")
     return ModelShape(

@@ -12,6 +12,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from audit_lib.words import Words
+
+WORDS = Words(__file__, "notes.toml")
+
 Row = Mapping[str, Any]
 
 
@@ -129,16 +133,16 @@ def infer_release(
         # A version between two that were read may already have the later one's flags.
         early = era not in fitting and era + 1 in fitting and NAMES[era] not in str(stated)
         era = Era(era + 1) if early else era
-        return Release(era, f"Flags are spelt for SGLang {stated}, as the params state.")
+        return Release(era, WORDS("releases.stated", version=stated))
     by_keys = _era_of_flags(fitting) if typed else _era_of_report(args)
     if (era := _era_of(reported)) is not None:
         era = by_keys if whole and by_keys is not None else era
-        return Release(era, f"Flags are spelt for SGLang {reported}, as it reports.", whole)
+        return Release(era, WORDS("releases.reported", version=reported), whole)
     if by_keys is not None:
-        note = f"Flags are spelt for SGLang {NAMES[by_keys]}, which the server's settings resemble."
+        note = WORDS("releases.resembled", version=NAMES[by_keys])
         return Release(by_keys, note, whole)
-    note = f"The release's spellings are unknown, so flags are spelt for SGLang {NAMES[Era.V1]}."
-    return Release(Era.V1, f"{note} Check them with --help, or set sglang_version in the params.")
+    note = WORDS("releases.unknown", version=NAMES[Era.V1])
+    return Release(Era.V1, note)
 
 
 def _era_of_report(args: Mapping[str, Any]) -> Era | None:

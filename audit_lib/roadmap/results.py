@@ -42,29 +42,8 @@ Basis = Literal["measured", "modelled", "not estimated"]
 Level = Literal["low", "medium", "high"]
 ScaleOut = Literal["buy", "defer", "unknown"]
 
-CONSTRAINTS: Mapping[Constraint, str] = {
-    "host": "the host CPU",
-    "prefill": "prompt processing",
-    "kv_memory": "KV cache memory",
-    "kernel": "GPU kernel efficiency",
-    "communication": "communication between GPUs",
-    "expert_imbalance": "uneven expert load",
-    "admission": "the cap on running requests",
-    "underload": "too little traffic",
-    "capacity": "hardware capacity",
-    "unknown": "not yet known",
-}
-CAUSES: Mapping[Cause, str] = {
-    "no_demand": "No requests to serve",
-    "underfilled": "Batches that are not full",
-    "host": "Waiting for the CPU",
-    "expert_imbalance": "Expert imbalance",
-    "communication": "Communication between GPUs",
-    "repeated_prefill": "Repeated prefill",
-    "kernels": "Kernels slower than the floor",
-    "unexplained": "Unexplained",
-    "floor": "Hardware floor",
-}
+CONSTRAINTS: Mapping[Constraint, str] = ADVICE["constraints"]
+CAUSES: Mapping[Cause, str] = ADVICE["causes"]
 """Labels, in the order of a waterfall from today's cost down to the floor."""
 
 

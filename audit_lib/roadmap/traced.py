@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from audit_lib.model.deployment import Term
 from audit_lib.roadmap.facts import Facts
-from audit_lib.roadmap.results import Cause, Level, Phase
+from audit_lib.roadmap.results import ADVICE, Cause, Level, Phase
 
 if TYPE_CHECKING:
     from audit_lib.measure.kernels.result import PhaseKernels
@@ -91,19 +91,19 @@ def losses(facts: Facts, phase: Phase, host_known: bool) -> Iterator[tuple[Cause
     scale = 1.0
     if host_known and eager(facts, phase):
         scale, host = 1 / max(1 - host, 1e-9), 0
-    yield "host", host, "GPU gaps, blocking copies, and waiting for a rank whose host was late"
+    yield "host", host, ADVICE("ledger.traced_host")
     waiting = share(facts, phase, lambda parts: parts.waiting_ns["experts"])
-    yield "expert_imbalance", scale * waiting, "Waiting for a rank with more expert work"
+    yield "expert_imbalance", scale * waiting, ADVICE("ledger.traced_experts")
     unsplit = share(facts, phase, lambda parts: parts.unsplit_ns)
     # A pipeline stage waits for its neighbour inside a receive, which is no transfer.
     doubts = facts.timeline.quality.doubts if facts.timeline else ()
     bubbles = unsplit if any(doubt.id == "pipeline_stages" for doubt in doubts) else 0
     exposed = share(facts, phase, lambda parts: parts.transfer_ns) + unsplit - bubbles
-    alone = "Collectives that no compute hides; taking out waiting needs every rank's trace"
-    note = "Transfer that no compute hides" if split_waiting(facts, phase) else alone
+    alone = ADVICE("ledger.traced_collectives")
+    note = ADVICE("ledger.traced_transfer") if split_waiting(facts, phase) else alone
     yield "communication", scale * exposed, note
     unknown = share(facts, phase, _unknown_ns) + bubbles
-    yield "unexplained", scale * unknown, "Gaps and waits of unknown cause"
+    yield "unexplained", scale * unknown, ADVICE("ledger.traced_unknown")
 
 
 def _unknown_ns(parts: result.Parts) -> int:
