@@ -11,7 +11,10 @@ from audit_lib.errors import AuditError, ParamsError
 from audit_lib.files import digest, write_whole
 from audit_lib.present.index import Failure, History, index_page
 from audit_lib.present.papers import paper_of
+from audit_lib.words import Words
 from audit_lib.workspace import Deployment, Run, now, read_stored
+
+WORDS = Words(__file__, "history.toml")
 
 _FAILURES = ".failures"
 
@@ -65,8 +68,10 @@ def write_index(out_dir: Path) -> Path:
         since = (newest.record["finished"] or newest.record["started"]) if newest else ""
         failure = next((_failure(out_dir, one) for one in own if one["at"] >= since), None)
         if newest and not newest.finished and not failure:
-            cause = f"Run {newest.id} was stopped, or is still open in a notebook."
-            failure = Failure(cause, quote(f"{home.folder.name}/{newest.id}/"), "Open its folder.")
+            cause = WORDS("index.unfinished", run=newest.id)
+            failure = Failure(
+                cause, quote(f"{home.folder.name}/{newest.id}/"), WORDS("index.open_folder")
+            )
         papers = {run.id: _papers(out_dir, run.folder) for run in runs}
         histories.append(History(home.folder.name, failure, results, papers, home.cache))
     histories += [History(one["name"], _failure(out_dir, one)) for one in failures]
@@ -83,8 +88,10 @@ def _failure(out_dir: Path, failure: dict[str, Any]) -> Failure:
     papers = failure["run_id"] and _papers(out_dir, out_dir / failure["name"] / failure["run_id"])
     failed = [paper for paper in papers or () if f"{Path(paper).stem}.ipynb" in failure["cause"]]
     if failed:
-        return Failure(failure["cause"], quote(failed[0]), "Open the notebook that failed.")
-    return Failure(failure["cause"], Path(failure["params_file"]).as_uri(), "Open its params.")
+        return Failure(failure["cause"], quote(failed[0]), WORDS("index.open_notebook"))
+    return Failure(
+        failure["cause"], Path(failure["params_file"]).as_uri(), WORDS("index.open_params")
+    )
 
 
 def check(run: Run, against: Path | None, tell: Callable[[str], None]) -> list[str]:
@@ -95,17 +102,17 @@ def check(run: Run, against: Path | None, tell: Callable[[str], None]) -> list[s
     faults = []
     has_targets = bool(results["scope"]["criteria"])
     if results["scope"]["fits"] is False:
-        faults.append("The model does not fit the hardware.")
+        faults.append(WORDS("gate.no_fit"))
     if results["scope"]["targets_met"] is False:
-        faults.append("The targets are missed.")
+        faults.append(WORDS("gate.missed"))
     elif has_targets and results["scope"]["targets_met"] is None:
-        faults.append("The evidence does not show that the targets are met.")
+        faults.append(WORDS("gate.not_shown"))
     reason = None
     for reference in [reference_file(against)] if against else _accepted_before(run):
         try:
             faults += regressions(read_stored(reference)["points"], results["points"])
         except AuditError as error:
-            reason = reason or f"It cannot be compared with {reference}: {error}"
+            reason = reason or WORDS("gate.not_comparable", reference=reference, error=error)
             continue
         tell(f"cost was compared with {reference}.")
         break
@@ -113,7 +120,7 @@ def check(run: Run, against: Path | None, tell: Callable[[str], None]) -> list[s
         if reason and (against or not has_targets):
             faults.append(reason)
         elif not has_targets and not results["points"]:
-            faults.append("There is nothing to check: no targets, and no measured throughput.")
+            faults.append(WORDS("gate.nothing"))
         else:
             tell("no accepted earlier run has these loads, so cost was not compared.")
     write_whole(_mark(run), "\n".join(faults))

@@ -9,7 +9,10 @@ from audit_lib import units
 from audit_lib.errors import AuditError
 from audit_lib.files import write_whole
 from audit_lib.model.flags import flag_words
+from audit_lib.words import Words
 from audit_lib.workspace import FORMAT, read_stored
+
+WORDS = Words(__file__)
 
 Decision = Literal["baseline", "kept", "rejected", "failed"]
 
@@ -62,19 +65,22 @@ class Tuning:
     def summary(self) -> str:
         baseline, *tried = self.trials
         lines = [
-            f"Baseline: {units.number(baseline.tokens_per_s)} tokens/s. "
-            f"Constraint: {baseline.constraint}."
+            WORDS(
+                "summary.baseline",
+                rate=units.number(baseline.tokens_per_s),
+                constraint=baseline.constraint,
+            )
         ]
         for trial in tried:
             lines.append(f"{trial.name} ({trial.change}): {trial.decision}. {trial.reason}")
         lines.append(
-            f"Kept {len(self.kept)} of {units.count(len(tried), 'change')}. {self.overall}"
+            WORDS("summary.kept", kept=len(self.kept), tried=len(tried), overall=self.overall)
         )
         lines.append(self.stopped)
         if self.left:
-            lines.append(f"Left for a person to decide: {'; '.join(self.left)}.")
-        lines.append(f"Launch command: {self.command}")
-        lines.append(f"For a report: sglang-audit run {self.folder / 'params.yaml'}")
+            lines.append(WORDS("summary.left", titles="; ".join(self.left)))
+        lines.append(WORDS("summary.command", command=self.command))
+        lines.append(WORDS("summary.report", params=self.folder / "params.yaml"))
         return "\n".join(line.strip() for line in lines)
 
     def save(self) -> None:

@@ -26,7 +26,10 @@ from audit_lib.params import BASELINE
 from audit_lib.params.cost import Tune
 from audit_lib.roadmap.diagnosis import Item
 from audit_lib.roadmap.proof import broken_targets, prove
+from audit_lib.words import Words
 from audit_lib.workspace import current_root
+
+WORDS = Words(__file__)
 
 _STEADY = 1.15
 _REPORTED = ("customer", "currency", "hardware", "targets", "demand", "sglang_version", "report")
@@ -67,11 +70,11 @@ def _search(bench: Bench, settings: Tune) -> Tuning:
         items = bench.result(best)[1].items
         item = next((one for one in items if _worth_trying(one, words, trials)), None)
         if item is None:
-            stopped = "The roadmap has nothing more that flags alone can try."
+            stopped = WORDS("stopped.finished")
         elif len(trials) > settings.max_trials:
-            stopped = f"Stopped at tune.max_trials. Raise it and run again to try {item.id}."
+            stopped = WORDS("stopped.max_trials", item=item.id)
         elif sum(trial.seconds for trial in trials) >= 60 * settings.max_minutes:
-            stopped = f"Stopped at tune.max_minutes. Raise it and run again to try {item.id}."
+            stopped = WORDS("stopped.max_minutes", item=item.id)
         else:
             trials.append(_try(bench, item, best, words, f"{len(trials):02d}-{item.id}"))
             continue
@@ -153,7 +156,9 @@ def _try(bench: Bench, item: Item, base: str, words: list[str], name: str) -> Tr
     return replace(
         trial,
         decision="kept" if pays else "rejected",
-        reason=f"From {rates} {result.base.tokens} tokens/s. {doubt or proof.reason}",
+        reason=WORDS(
+            "trial.reason", rates=rates, tokens=result.base.tokens, why=doubt or proof.reason
+        ),
         seconds=time.monotonic() - started,
         predicted=list(proof.predicted) if proof.predicted else None,
         measured=[proof.measured_low, proof.measured, proof.measured_high],
@@ -175,12 +180,12 @@ def _doubt(comparison: Comparison, repeats: int) -> str | None:
     """Why a lead does not count, if it does not."""
     result = comparison.headline
     if min(result.base.repeats, result.other.repeats) < 2:
-        return "That load has too few valid repeats for a gain to count."
+        return WORDS("trial.few_repeats")
     if any(one.confounds and one.kind == "workload" for one in comparison.differences):
-        return "The two were not measured at the same load."
+        return WORDS("trial.other_load")
     before, after = (_by_start(point, repeats) for point in (result.base, result.other))
     if result.ratio * min(after) <= (1 + MARGIN) * max(before):
-        return "The machine drifted: on one of its starts, the base did as well."
+        return WORDS("trial.drift")
     return None
 
 
