@@ -2,7 +2,7 @@
 
 import polars as pl
 
-from audit_lib.measure.ceiling import above_hardware
+from audit_lib.measure.scope.limits import above_hardware
 from audit_lib.params import BASELINE
 from audit_lib.roadmap.study import Study
 
@@ -15,7 +15,7 @@ def rows(study: Study, variant: str) -> pl.DataFrame:
     for file in measured.evidence.files:
         found += [("cost", "cost", f"{file.name}: {text}") for text in file.doubts]
     if point := loads.operating:
-        texts = (above_hardware(point, measured.setup), *point.notes)
+        texts = (above_hardware(measured.setup, point), *point.notes)
         found += [("cost", "cost", text) for text in texts if text]
     else:
         untimed = (one for one in measured.points if one.origin == "metrics" and not one.rate())

@@ -12,6 +12,7 @@ from audit_lib.params.scope import Question
 from audit_lib.present.page import Chart
 from audit_lib.present.pages.scope import page
 from audit_lib.present.svg import to_svg
+from audit_lib.tables.checks import page_one_cautions
 from tests.model.builders import V3, benchmark, server_log, study
 
 H200 = {
@@ -210,6 +211,14 @@ def test_a_point_that_beats_the_floor_withdraws_the_floor(tmp_path):
     assert any("beyond what this hardware allows" in caution for caution in shown.cautions)
     assert shown.exhibits["predictions"]() is None
     assert shown.results["scope"]["criteria"][0]["floor"] is None
+
+
+@pytest.mark.parametrize(("rate", "beyond"), [(1536, False), (20_000, True)])
+def test_scope_and_page_one_agree_on_a_rate_without_lengths(tmp_path, rate, beyond):
+    files = {"p.csv": f"concurrency,output_tokens_per_s\n64,{rate}\n"}
+    found = study(tmp_path, files, **H200, evidence="p.csv", targets=TARGETS)
+    assert any("beyond what this hardware allows" in one for one in page(found).cautions) == beyond
+    assert any("could deliver" in one for one in page_one_cautions(found)) == beyond
 
 
 def test_a_load_that_ran_outweighs_a_derived_misfit(tmp_path):

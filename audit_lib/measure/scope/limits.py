@@ -15,6 +15,8 @@ WORDS = Words(__file__)
 
 # No public DeepSeek-R1 measurement came closer to the floor than this.
 CLOSEST_TO_FLOOR = 1.5
+# What evidence leaves unsaid is given the benefit of the doubt.
+_UNSTATED_CACHE_HIT, _UNSTATED_SPECULATION = 0.9, 2
 
 
 def paid_pools(setup: Setup) -> tuple[Pool, Pool | None] | None:
@@ -93,19 +95,50 @@ def limits(setup: Setup, load: TargetLoad) -> dict[str, float]:
     }
 
 
+def _most_per_s(setup: Setup, point: Point, in_flight: float | None) -> float | None:
+    """The most tokens/s that the floor allows for a point's requests."""
+    prompt = point.mean_input_tokens or 0
+    hit = _UNSTATED_CACHE_HIT if point.cache_hit_share is None else point.cache_hit_share
+    load = TargetLoad(
+        concurrency=max(1, round(in_flight)) if in_flight else None,
+        input_tokens=prompt,
+        output_tokens=point.mean_output_tokens or 0,
+        cache_hit=hit,
+        lengths_from="evidence" if prompt and point.mean_output_tokens else "unknown",
+        shared_tokens=hit * prompt,
+    )
+    return limits(setup, load).get(f"{point.tokens}_tokens_per_s")
+
+
 def beats_floor(setup: Setup, points: Sequence[Point]) -> bool:
     """Whether a measured load was faster than the hardware allows, so that an input is wrong."""
     pools = paid_pools(setup)
-    for point in main_sweep(points) if pools else ():
-        load, speed, prompt = point.offered, point.user_tokens_per_s, point.mean_input_tokens
-        comparable = point.tokens == "output" and point.gpus in (None, setup.gpus)
-        if not (pools and load and speed and prompt and comparable):
+    if pools is None:
+        return False
+    for point in main_sweep(points):
+        if point.gpus not in (None, setup.gpus):
             continue
-        context = prompt + (point.mean_output_tokens or 0) / 2
-        alone, loaded = (floor.tpot_floor_s(pools[0], batch, context) for batch in (1, load))
-        if speed * alone > 1 or (point.output_tokens_per_s or 0) * loaded > load:
+        most = _most_per_s(setup, point, point.offered)
+        context = (point.mean_input_tokens or 0) + (point.mean_output_tokens or 0) / 2
+        speed = point.user_tokens_per_s if point.tokens == "output" else None
+        alone_s = floor.tpot_floor_s(pools[0], 1, context)
+        if (most and (point.rate() or 0) > most) or (speed or 0) * alone_s > 1:
             return True
     return False
+
+
+def above_hardware(setup: Setup, point: Point) -> str | None:
+    """A caution, if a point beats the floor even with a batch or speculation that is not stated."""
+    rate = point.sustained()
+    if not rate or point.gpus != setup.gpus:
+        return None
+    stated = point.origin in ("benchmark", "typed")
+    most = _most_per_s(setup, point, point.offered if stated else None)
+    allowance = 1 if setup.settings or point.tokens == "input" else _UNSTATED_SPECULATION
+    if not most or rate <= allowance * most:
+        return None
+    figures = {"tokens": point.tokens, "load": point.load, "gpus": setup.hardware}
+    return WORDS("limits.above", rate=rate, most=most, **figures)
 
 
 def floor_ratio(key: str, value: float, best: float) -> float:
