@@ -105,10 +105,8 @@ class Control:
                     "address; if it is still loading, raise server.ready_timeout_s."
                 )
             if waited >= told + 10:
-                progress(
-                    f"Waiting for {self.server.url} ({why}): {waited:.0f} of {limit:.0f} s "
-                    "(server.ready_timeout_s)."
-                )
+                url = self.server.url
+                progress(WORDS("progress.waiting", url=url, why=why, waited=waited, limit=limit))
                 told = waited
             time.sleep(min(0.2 + waited / 10, 3, limit - waited))
 
@@ -126,8 +124,8 @@ class Control:
             if _caused_by(error, socket.gaierror):
                 raise AuditError(f"The host in {self.server.url} does not resolve.") from None
             if _caused_by(error, ConnectionRefusedError):
-                return "nothing listens there: it is down, or still loading weights"
-            return "no answer"
+                return WORDS("progress.not_listening")
+            return WORDS("progress.no_answer")
         return f"HTTP {status}" if status in STARTING else None
 
     def _admin_key(self) -> str | None:

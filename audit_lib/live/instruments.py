@@ -82,7 +82,7 @@ def profile(bench: Bench, load: Load, capture: Capture) -> None:
     with _steady(bench, load, steps, capture) as sending:
         sending.order("hold")
         sending.wait(lambda: sending.held, _HOLD_S)
-        bench.progress(f"Profiling {steps} steps at {load.name}.")
+        bench.progress(WORDS("progress.profiling", steps=steps, load=load.name))
         with _started(control, "/start_profile", order, ["/stop_profile"], inbox, capture):
             sending.order("release")
             since_s = time.time() - sending.started_at
@@ -106,7 +106,7 @@ def record_experts(bench: Bench, load: Load, capture: Capture) -> None:
         ends = [
             f"/{verb}_expert_distribution_record" for verb in ("stop", "dump")[bool(stays_on) :]
         ]
-        bench.progress(f"Recording expert routing at {load.name}.")
+        bench.progress(WORDS("progress.recording", load=load.name))
         with _started(control, "/start_expert_distribution_record", None, ends, inbox, capture):
             enough = len(sending.requests) + count
             sending.wait(lambda: len(sending.requests) >= enough, _RECORD_S)
@@ -127,7 +127,7 @@ def _steady(bench: Bench, load: Load, steps: int, capture: Capture) -> Iterator[
     if load.concurrency:
         job = replace(job, conversations=_staggered(job.conversations, streams))
     bench.prime(job)
-    bench.progress(f"Bringing the server to {load.name}.")
+    bench.progress(WORDS("progress.loading", load=load.name))
     with bench.target.generator.sending(job, bench.processes_for(load)) as sending:
         sending.wait(lambda: len(sending.requests) >= streams)
         if sending.done:

@@ -12,10 +12,12 @@ from audit_lib.model.releases import Era
 from audit_lib.model.settings import ServerSettings
 from audit_lib.model.shape import ModelShape
 from audit_lib.model.shell import shell_command, variables_in
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 _NVTX = "SGLANG_ENABLE_NVTX_FORWARD=1 SGLANG_ENABLE_NVTX_SCHEDULER=1 \\\n    "
 _SERVER = 'python3 -m sglang.launch_server "${YOUR_LAUNCH_FLAGS[@]}"'
-_NO_KERNELS = "No hot kernel is known yet. Send a profile first, and you will get a new script."
 
 
 def capture_kit(measured: Measurements) -> str:
@@ -27,12 +29,13 @@ def capture_kit(measured: Measurements) -> str:
     if release.era >= Era.V1:
         added["--admin-api-key"] = "a secret, for which the script has a variable"
     ncu = measured.kernels.ncu_capture if measured.kernels else None
-    launch_under_ncu = ncu.command.partition("\n#")[0] if ncu else f"echo '{_NO_KERNELS}'; exit 1"
-    unknown = " Your flags are not known: give them after the command." * (not settings.args)
+    no_kernels = f"echo {shlex.quote(WORDS('kit.no_kernels'))}; exit 1"
+    launch_under_ncu = ncu.command.partition("\n#")[0] if ncu else no_kernels
+    unknown = WORDS("kit.no_flags", known=settings.args)
     values = {
         "NAME": measured.variant.name,
         "URL": shlex.quote(f"http://127.0.0.1:{settings.positive('port') or 30000}"),
-        "RELEASE": " ".join(f"{release.note}{unknown}".split()),
+        "RELEASE": " ".join(f"{release.note} {unknown}".split()),
         "LAUNCH": _launch(settings, added),
         "RECORDER": _with_recorder(settings, setup.model),
         "NVTX": _NVTX * (release.era >= Era.V1),

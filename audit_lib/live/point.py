@@ -82,7 +82,7 @@ class Bench:
             job = _without_schemas(job, like) if like else job
             if self.target.control.server.allow_flush and self._flushed(warnings):
                 job = replace(job, salt="")
-            self.progress(f"{load.name}: warming up")
+            self.progress(WORDS("progress.warming", load=load.name))
             self.prime(job)
             self._warm_up(job, load)
             point = self._send(job, load, stem, warnings)
@@ -92,7 +92,7 @@ class Bench:
             if not point.client.limited or failed or not spare or self.workload.processes:
                 return point
             self.processes = min(cores(), 2 * used)
-            self.progress(f"The client was the limit; again with {self.processes} processes.")
+            self.progress(WORDS("progress.again", processes=self.processes))
 
     def prime(self, job: Job) -> None:
         """Each DP rank has a cache of its own, and SGLang deals requests to them in turn."""

@@ -20,6 +20,9 @@ from audit_lib.live.control import Progress, key_in
 from audit_lib.measure.serving.counters import LATENCIES
 from audit_lib.params.prometheus import Prometheus
 from audit_lib.private import REDACTED, redact
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 _LATENCIES = "|".join((*LATENCIES.values(), "time_per_output_token_seconds"))
 _SCALARS = (
@@ -63,7 +66,7 @@ def fetch(source: Prometheus, folder: Path, progress: Progress) -> Path:
     packed = io.BytesIO()
     with gzip.open(packed, "wt", 3, encoding="utf-8") as lines:
         for what, names, selector, step in queries:
-            progress(f"Reading {what} from Prometheus")
+            progress(WORDS("progress.prometheus", what=what))
             query = "{" + ",".join(filter(None, (f'__name__=~"{names}"', selector))) + "}"
             times = range(math.ceil((end_s - span_s) / step) * step, int(end_s) + 1, step)
             found = 0
