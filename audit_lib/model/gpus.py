@@ -8,6 +8,9 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from audit_lib.params.scope import GpuSpec
+from audit_lib.words import Words
+
+WORDS = Words(__file__, "notes.toml")
 
 GIB = 2**30
 PCIE_5_GB_PER_S = 64
@@ -57,11 +60,7 @@ class Gpu:
 
 
 _NVLINK, _PCIE = "NVLink", "PCIe"
-_SOURCES = {
-    "aiconfigurator": "NVIDIA's system files in github.com/ai-dynamo/aiconfigurator",
-    "infersim": "github.com/alibaba/InferSim, hardware/gpu.py",
-    "datasheet": "the maker's published figures",
-}
+_SOURCES = WORDS["gpu_sources"]
 # `chip` and `edition` are patterns for the words of a product's name.
 _TEXT = Path(__file__).with_name("gpus.csv").read_text(encoding="utf-8")
 _ROWS = list(csv.DictReader(_TEXT.splitlines()))

@@ -10,6 +10,9 @@ from audit_lib.model.releases import FLAGS, NAMES, Era, Release, Row, flag_of, r
 from audit_lib.model.settings import ServerSettings
 from audit_lib.model.shape import ModelShape
 from audit_lib.model.situation import Facts, filled_in, holds, platform, situation, strains
+from audit_lib.words import Words
+
+WORDS = Words(__file__, "notes.toml")
 
 DP_CONSERVATIVENESS = 0.3
 """Under DP attention SGLang multiplies the conservativeness by this, and divides the chunk."""
@@ -198,7 +201,8 @@ def breaches(
     found = [_breach(row, facts) for row in rows("refusals", release.era) if holds(row, facts)]
     typed = () if settings.resolved else map(flag_of, settings.args)
     unknown = [flag for flag in typed if flag in FLAGS and not release.accepts(flag)]
-    return [Breach(f"SGLang {NAMES[release.era]} has no {flag}.") for flag in unknown] + found
+    name = NAMES[release.era]
+    return [Breach(WORDS("releases.no_flag", version=name, flag=flag)) for flag in unknown] + found
 
 
 def _breach(row: Row, facts: Facts) -> Breach:

@@ -18,7 +18,7 @@ from audit_lib.roadmap.results import ADVICE
 
 _SLIGHTLY = 1.1
 _SLOWEST_WITHOUT_TARGET = 2.0
-_LATENCIES = {"tpot": "time per output token", "ttft": "time to first token"}
+_LATENCIES = ADVICE["latency.names"]
 
 
 @dataclass(frozen=True)

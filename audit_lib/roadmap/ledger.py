@@ -40,7 +40,7 @@ def weighed_ledger(servers: Sequence[Facts]) -> Ledger:
         or gpu_seconds_per_million(point.gpus, point.rate()),
         main.measured.variant.currency if price else "GPU-seconds",
         point.tokens,
-        point.load if main.logged_point else f"the whole run at {point.load}",
+        point.load if main.logged_point else ADVICE("ledger.whole_run", load=point.load),
     )
 
 

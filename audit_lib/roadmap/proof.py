@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
-from audit_lib import units
 from audit_lib.measure.compare import MARGIN, Comparison, Difference, Match, compare
 from audit_lib.measure.compare.differences import CACHE_HITS
 from audit_lib.measure.measurements import Measurements
@@ -98,7 +97,7 @@ def compare_variants(base: Measurements, other: Measurements) -> tuple[Compariso
             )
     old, new = (one.variant.hardware.price_per_gpu_hour for one in (base, other))
     if old and new and old != new:
-        known.append(Difference("hardware", "price per GPU-hour", f"{old:g}", f"{new:g}", True))
+        known.append(Difference("hardware", ADVICE("proof.price"), f"{old:g}", f"{new:g}", True))
     return compare(
         base.points,
         other.points,
@@ -141,13 +140,13 @@ def _change_in_cost(result: Match) -> str:
         way="fell" if saving >= 0 else "rose",
         share=abs(saving),
         load=result.load,
-        noise="" if result.standing in ("ahead", "behind") else ", which may be noise",
+        noise="" if result.standing in ("ahead", "behind") else ADVICE("proof.noise"),
     )
 
 
 def _unpredicted(base: Diagnosis, applies: Sequence[str], predicted: Range | None) -> Iterator[str]:
     ids = [item.id for item in base.items]
-    offered = ", ".join(ids) or "no item"
+    offered = ", ".join(ids) or ADVICE("proof.none_offered")
     if not (applies or predicted):
         yield ADVICE("proof.no_item", offered=offered)
     elif absent := [one for one in applies if one not in ids]:
@@ -204,7 +203,7 @@ def _judge(result: Match, predicted: Range | None, targets: Targets) -> tuple[Ou
         if result.standing == "behind":
             return "refuted", ADVICE("proof.dearer")
         return "inconclusive", ADVICE("proof.no_size")
-    promise = f"a saving of {units.percent(predicted.low)} to {units.percent(predicted.high)}"
+    promise = ADVICE("proof.promise", low=predicted.low, high=predicted.high)
     at_best = 1 - 1 / (result.high or result.ratio)
     at_worst = 1 - 1 / (result.low or result.ratio)
     if at_best < predicted.low:

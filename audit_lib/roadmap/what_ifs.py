@@ -12,6 +12,7 @@ from audit_lib.model.predict import Prediction, predict
 from audit_lib.model.server import server_of
 from audit_lib.params.scope import Model
 from audit_lib.roadmap.moves import at_concurrency
+from audit_lib.roadmap.results import ADVICE
 from audit_lib.roadmap.today import Today
 
 
@@ -27,9 +28,9 @@ class WhatIf(NamedTuple):
 def what_ifs(measured: Measurements, today: Today) -> list[WhatIf]:
     """Today's set-up at the target load, then one change at a time."""
     load = measured.variant.targets.concurrency or today.workload.concurrency
-    cases = [("Today's set-up", today.deployment, load)]
-    cases += [("Half the load", today.deployment, load // 2)] * (load >= 2)
-    cases.append(("Twice the load", today.deployment, 2 * load))
+    cases = [(ADVICE("what_ifs.today"), today.deployment, load)]
+    cases += [(ADVICE("what_ifs.half_load"), today.deployment, load // 2)] * (load >= 2)
+    cases.append((ADVICE("what_ifs.twice_load"), today.deployment, 2 * load))
     cases += [(name, changed, load) for name, changed in _changes(measured, today.deployment)]
 
     def predicted(deployment: Deployment, load: float) -> Prediction | None:
@@ -42,19 +43,25 @@ def _changes(measured: Measurements, today: Deployment) -> Iterator[tuple[str, D
     setup, variant, main = measured.setup, measured.variant, today.main
     unplanned = variant.model_copy(update={"model": Model(config=variant.model.config)})
     if setup.planned and (planned := changed_deployment(setup, unplanned, variant)):
-        yield f"As in the params ({setup.planned.layout})", planned
-    yield "Twice the replicas", replace(today, main=replace(main, copies=2 * main.copies))
+        yield ADVICE("what_ifs.planned", layout=setup.planned.layout), planned
+    yield (
+        ADVICE("what_ifs.twice_replicas"),
+        replace(today, main=replace(main, copies=2 * main.copies)),
+    )
     if main.copies % 2 == 0:
-        yield "Half the replicas", replace(today, main=replace(main, copies=main.copies // 2))
+        yield (
+            ADVICE("what_ifs.half_replicas"),
+            replace(today, main=replace(main, copies=main.copies // 2)),
+        )
     server = server_of(today, main)
     if server.pool is None:
         return
     role, tp = server.role, server.settings.tp
-    edits = {"FP8 KV cache": recipes.kv_fp8(today, role)}
+    edits = {ADVICE("what_ifs.kv_fp8"): recipes.kv_fp8(today, role)}
     if server.pool.model.kv_copied:
-        edits[f"Attention DP {tp}"] = recipes.dp_attention(today, role, tp)
+        edits[ADVICE("what_ifs.dp_attention", ranks=tp)] = recipes.dp_attention(today, role, tp)
     if main.copies % 2 and tp % 2 == 0:
-        edits[f"Half the GPUs (TP {tp // 2})"] = recipes.parallel(today, role, tp=tp // 2)
+        edits[ADVICE("what_ifs.half_gpus", tp=tp // 2)] = recipes.parallel(today, role, tp=tp // 2)
     for name, edit in edits.items():
         if isinstance(edit, recipes.Edit):
             yield name, edit.applied(today)

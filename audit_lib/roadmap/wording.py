@@ -109,9 +109,9 @@ def no_change(facts: Facts, start: State) -> str:
     if start.workload is None:
         return ADVICE("empty.no_load")
     needed = {
-        "the server's launch command": facts.settings.args,
-        "the model's config.json": start.deployment.model,
-        "the type of GPU": facts.measured.setup.gpu_name,
+        ADVICE("empty.command"): facts.settings.args,
+        ADVICE("empty.config"): start.deployment.model,
+        ADVICE("empty.gpu"): facts.measured.setup.gpu_name,
     }
     missing = [name for name, given in needed.items() if not given]
     return ADVICE("empty.lacking", missing=missing) or ADVICE("empty.none", least=WORTHWHILE)

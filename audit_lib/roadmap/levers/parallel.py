@@ -7,7 +7,7 @@ from audit_lib.model import recipes
 from audit_lib.model.deployment import Deployment, Phase, Term
 from audit_lib.model.ranges import Range
 from audit_lib.model.recipes import Edit, Refused
-from audit_lib.roadmap.levers.case import WORTHWHILE, Advice, Case, shortened
+from audit_lib.roadmap.levers.case import WORDS, WORTHWHILE, Advice, Case, shortened
 from audit_lib.roadmap.levers.prefill import USUAL_CHUNK
 from audit_lib.roadmap.moves import Move, State
 from audit_lib.units import count, number, percent
@@ -157,7 +157,7 @@ def expert_placement(case: Case, state: State) -> Advice:
         if (gain := plan.saving.get(phase)) and gain.expected > 0:
             share = Range(max(0, gain.low), gain.expected, gain.high)
             cuts |= shortened(state, phase, "experts", share)
-    copies = f" The extra copies take {percent(plan.kv_share)} of the KV cache."
+    copies = WORDS["expert_placement"]["copies"].format(share=percent(plan.kv_share))
     values = {"after": number((plan.held_out or plan.fitted).mean), "imbalance": imbalance}
     for advice in case.offer(lever, state, edit, copies=copies * bool(plan.kv_share), **values):
         if isinstance(advice, Move):

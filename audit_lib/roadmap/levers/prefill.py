@@ -10,6 +10,7 @@ from audit_lib.roadmap import traced
 from audit_lib.roadmap.facts import Facts
 from audit_lib.roadmap.levers.case import WORTHWHILE, Advice, Case, assumption
 from audit_lib.roadmap.moves import Move, State
+from audit_lib.roadmap.results import ADVICE
 from audit_lib.units import number, percent
 
 USUAL_CHUNK = 8192
@@ -59,7 +60,7 @@ def _more_hits(case: Case, lever: str, state: State, edit: Edit | Refused | None
     for advice in case.offer(lever, state, edit, ranks=ranks):
         if isinstance(advice, Move) and ideal is not None and ideal > hit:
             found = case.removes(lever)
-            assumes = assumption(found, "the avoidable cache misses")
+            assumes = assumption(found, ADVICE("basis.of_misses"))
             advice = replace(
                 advice,
                 item=replace(advice.item, assumes=assumes),
@@ -126,7 +127,7 @@ def prefill_delayer(case: Case, state: State) -> Advice:
     share = case.removes("prefill_delayer")
     for advice in case.offer("prefill_delayer", state, edit):
         if isinstance(advice, Move):
-            item = replace(advice.item, assumes=assumption(share, "the passes' fixed cost"))
+            item = replace(advice.item, assumes=assumption(share, ADVICE("basis.of_passes")))
             advice = replace(advice, item=item, cuts={("prefill", "host"): share})
         yield advice
 

@@ -28,7 +28,7 @@ def _lever(remedy: Remedy) -> Lever:
         move = Move(item, state.deployment, warranted=True, both_pools=both)
         if remedy.terms and remedy.removes:
             share = case.assumed(remedy.id, _with_the_excess(remedy.removes, remedy, case))
-            item = replace(item, assumes=assumption(share, "the time that it affects"))
+            item = replace(item, assumes=assumption(share, ADVICE("basis.of_affected")))
             yield replace(move, item=item, cuts=dict.fromkeys(remedy.terms, share))
         elif remedy.saving:
             yield replace(move, known=case.assumed(remedy.id, remedy.saving))
