@@ -4,6 +4,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
+
 _GROUPED = re.compile(r"[1-9]\d{0,2}([, _']\d{3})+(\.\d*)?")
 _PLAIN = re.compile(r"\d+\.?\d*|\.\d+")
 _DECIMAL_COMMA = re.compile(r"\d+,\d{1,2}|0,\d+")
@@ -59,7 +63,7 @@ class Number:
         if self._following:
             return
         if value is None:
-            self._problem.value = f"That is not a number, so {self._text()} still holds."
+            self._problem.value = WORDS("controls.not_a_number", value=self._text())
             return
         self.value, self._problem.value, self._following = value, "", True
         self.slider.max = max(self.slider.max, value)

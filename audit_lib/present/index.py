@@ -15,6 +15,9 @@ from audit_lib.present.html import render
 from audit_lib.present.page import Chart
 from audit_lib.present.report.amounts import headline_cost, monthly_saving, rounded
 from audit_lib.roadmap.results import CONSTRAINTS
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 
 @dataclass(frozen=True)
@@ -56,22 +59,22 @@ def _row(history: History) -> dict[str, Any]:
         "titles", {}
     )
     share = (judgement["combined_saving"] or {}).get("expected")
-    saving, rank = "Not estimated", (2, "", 0.0)
+    saving, rank = WORDS("index.no_saving"), (2, "", 0.0)
     if share is not None:
-        saving, rank = f"{share:.0%} of the cost per token", (1, "", -share)
+        saving, rank = WORDS("index.share", share=share), (1, "", -share)
     # Runs of the first release recorded no monthly saving under the consultant's order.
     kept = [item["money"] for item in newest["roadmap"] if item["id"] in judgement["order"]]
     if monthly := judgement.get("monthly_saving", monthly_saving(kept)):
         amount = units.money(rounded(monthly["expected"]), newest["currency"])
-        form = "in cash" if monthly["kind"] == "cash" else "in spare capacity"
-        saving = f"{amount} a month {form} ({saving})"
+        cash = monthly["kind"] == "cash"
+        saving = WORDS("index.cash" if cash else "index.capacity", amount=amount, share=saving)
         rank = (0, newest["currency"], -monthly["expected"])
-    chart = _trend(history)
+    chart, order = _trend(history), judgement["order"]
     return row | {
         "synthetic": newest["synthetic"],
         "saving": saving,
         "rank": rank,
-        "first": titles.get(judgement["order"][0], "") if judgement["order"] else "None",
+        "first": titles.get(order[0], "") if order else WORDS("index.no_item"),
         "figure": figure(chart, history.cache) if chart else None,
     }
 
@@ -81,13 +84,14 @@ def _run(history: History, run_id: str) -> dict[str, Any]:
     cost, unit, tokens = headline_cost(results)
     verdict = results["verdict"]
     doubt = verdict["confidence"] == "low" and verdict["constraint"] != "unknown"
-    priced = f"{units.money(cost, unit)} per million {tokens} tokens"
+    priced = WORDS("index.per_million", amount=units.money(cost, unit), tokens=tokens)
+    constraint = units.sentence(CONSTRAINTS[verdict["constraint"]])
     return {
         "id": run_id,
         "link": quote(f"{history.name}/{run_id}/report.html"),
         "date": results["finished"][:16].replace("T", " "),
-        "cost": "Not measured" if cost is None else priced,
-        "constraint": units.sentence(CONSTRAINTS[verdict["constraint"]]) + ", unconfirmed" * doubt,
+        "cost": WORDS("index.no_cost") if cost is None else priced,
+        "constraint": WORDS("index.unconfirmed", constraint=constraint) if doubt else constraint,
         "papers": history.papers.get(run_id, ()),
     }
 
@@ -100,8 +104,8 @@ def _trend(history: History) -> Chart | None:
     if len(alike) < 2:
         return None
     first, *_, last = (units.money(cost, unit) for cost in alike.values())
-    change = f"began and ended at {last}" if first == last else f"went from {first} to {last}"
+    title = WORDS.first("trend.title", same=first == last, tokens=tokens, first=first, last=last)
     rows = pl.DataFrame({"run": list(alike), "cost": list(alike.values())}, strict=False)
-    spec = charts.bars(rows.tail(12), "cost", "run", x_title=f"{unit} per million {tokens} tokens")
-    reading = "Each run is priced at its own load and GPU price."
-    return Chart(f"The cost of a million {tokens} tokens {change}", rows, spec, reading)
+    axis = WORDS("index.per_million", amount=unit, tokens=tokens)
+    spec = charts.bars(rows.tail(12), "cost", "run", x_title=axis)
+    return Chart(title, rows, spec, WORDS("trend.reading"))

@@ -19,10 +19,13 @@ from audit_lib.roadmap.diagnosis import Diagnosis
 from audit_lib.roadmap.plans.buying import replica_rate
 from audit_lib.roadmap.pricing import Budget
 from audit_lib.roadmap.study import Study
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 Tile = tuple[str, str, str]
 
-_TARGETS = {True: "The targets are met.", False: "The targets are missed.", None: ""}
+_TARGETS = {True: WORDS("tiles.met"), False: WORDS("tiles.missed"), None: ""}
 _STYLE = {"style": {"description_width": LABEL_WIDTH}, "layout": {"width": "42em"}}
 
 
@@ -41,12 +44,12 @@ def tiles(diagnosis: Diagnosis, ids: Collection[str], price: float, demand: floa
     unit = params.currency if price else "GPU-seconds"
     why = f"{units.sentence(measured.loads.why)}. {_TARGETS[meets_targets(point, params.targets)]}"
     found = [
-        ("Load", units.sentence(point.load), why),
-        ("Cost today", units.money(today, unit), f"per million {point.tokens} tokens, measured"),
+        (WORDS("tiles.load"), units.sentence(point.load), why),
+        (WORDS("tiles.today"), units.money(today, unit), WORDS("tiles.per", tokens=point.tokens)),
         (
-            "Projected cost",
+            WORDS("tiles.projected"),
             units.money(today and today * left, unit),
-            f"{share_range(saving)} less" if saving else "no priced change is ticked",
+            WORDS("tiles.less", share=share_range(saving)) if saving else WORDS("tiles.unticked"),
         ),
     ]
     if demand:
@@ -55,27 +58,25 @@ def tiles(diagnosis: Diagnosis, ids: Collection[str], price: float, demand: floa
         now, then = budget.replicas(0), budget.replicas(1 - left)
     if demand and now and then:
         monthly = cost.monthly_cost(point.gpus and (now - then) * point.gpus, price)
-        cash = f"{units.money(rounded(monthly), params.currency)} a month less" if monthly else ""
-        found.append(("Replicas needed at peak", f"{now} \u2192 {then}", cash))
+        amount = units.money(rounded(monthly), params.currency) if monthly else None
+        cash = WORDS("tiles.cash", amount=amount)
+        found.append((WORDS("tiles.replicas"), f"{now} \u2192 {then}", cash))
     return found
 
 
 def asked(measured: Measurements, flags: str) -> Tile:
     """What the model says of today's deployment with these flags added."""
-    label = "With your flags alone"
+    label = WORDS("tiles.flags")
     try:
         (row,) = ask(measured, flags=flags)
     except AuditError as error:
-        return label, "No prediction", str(error)
+        return label, WORDS("tiles.no_prediction"), str(error)
     if row["saving_share"] is None:
-        return label, "No prediction", row["caution"] or ""
+        return label, WORDS("tiles.no_prediction"), row["caution"] or ""
     saving = Range(row["low_saving_share"], row["saving_share"], row["high_saving_share"])
-    return (
-        label,
-        f"{units.number(row['output_tokens_per_s'])} tokens/s",
-        f"Modelled: {units.number(row['tpot_ms'])} ms a token, and a saving of "
-        f"{share_range(saving)}. {row['caution'] or ''}",
-    )
+    detail = WORDS("tiles.modelled", ms=units.number(row["tpot_ms"]), saving=share_range(saving))
+    rate = f"{units.number(row['output_tokens_per_s'])} tokens/s"
+    return label, rate, f"{detail} {row['caution'] or ''}"
 
 
 def projection_widget(study: Study, variant: str) -> Any:
@@ -86,25 +87,25 @@ def projection_widget(study: Study, variant: str) -> Any:
     params, sweep, targets = measured.variant, measured.loads.sweep, measured.variant.targets
     if not sweep:
         return None
-    price = Number(f"{params.currency} per GPU-hour", params.hardware.price_per_gpu_hour, 5, 0.01)
+    price_label = WORDS("controls.price", currency=params.currency)
+    price = Number(price_label, params.hardware.price_per_gpu_hour, 5, 0.01)
     slowest_ttft = max(point.ttft.p95 or point.ttft.p99 or 1000 for point in sweep)
     slowest_tpot = max(point.tpot.p95 or point.tpot.p99 or 50 for point in sweep)
-    ttft = Number("p95 TTFT target (ms)", targets.p95_ttft_ms, slowest_ttft)
-    tpot = Number("p95 TPOT target (ms)", targets.p95_tpot_ms, slowest_tpot)
+    ttft = Number(WORDS("controls.ttft"), targets.p95_ttft_ms, slowest_ttft)
+    tpot = Number(WORDS("controls.tpot"), targets.p95_tpot_ms, slowest_tpot)
     fastest = max(point.sustained("output") or 0 for point in sweep)
     stated = measured.demand
     peak = (stated.peak or stated.mean) if stated else None
-    demand = Number("Peak output tokens/s", peak, 5 * fastest)
+    demand = Number(WORDS("controls.demand"), peak, 5 * fastest)
     loads = sorted({point.concurrency for point in sweep if point.concurrency})
     loads = sorted({*loads, *filter(None, [targets.concurrency])})
     load = widgets.SelectionSlider(
-        options=[("by targets", 0), *((str(n), n) for n in loads)],
+        options=[(WORDS("controls.by_targets"), 0), *((str(n), n) for n in loads)],
         value=targets.concurrency or 0,
-        description="Concurrency",
+        description=WORDS("controls.concurrency"),
         **_STYLE,
     )
-    hint = {"description": "Try your own flags", "placeholder": "--kv-cache-dtype fp8_e4m3"}
-    flags = widgets.Text(continuous_update=False, **hint, **_STYLE)
+    flags = widgets.Text(continuous_update=False, **WORDS["controls.flags"], **_STYLE)
     toggles: dict[str, Any] = {}
     items, readout = widgets.VBox(), widgets.HTML()
 
@@ -120,7 +121,8 @@ def projection_widget(study: Study, variant: str) -> Any:
             if item.id not in toggles:
                 toggles[item.id] = widgets.Checkbox(True, indent=False, layout={"width": "auto"})
                 toggles[item.id].observe(update, "value")
-            toggles[item.id].description = f"{item.title}: {share_range(item.saving_alone)} alone"
+            alone = share_range(item.saving_alone)
+            toggles[item.id].description = WORDS("controls.item", title=item.title, saving=alone)
         items.children = [toggles[item.id] for item in diagnosis.items]
         ids = [name for name, toggle in toggles.items() if toggle.value]
         found = tiles(diagnosis, ids, price.value, demand.value)

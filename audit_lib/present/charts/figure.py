@@ -12,9 +12,12 @@ import polars as pl
 from audit_lib.errors import AuditError
 from audit_lib.present import style
 from audit_lib.present.svg import draw
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 Spec = dict[str, Any]
-NOTHING = "Nothing to draw."
+NOTHING = WORDS("nothing")
 DASHES = [4, 3]
 
 
@@ -77,7 +80,7 @@ class Figure:
         return replace(self, vega_lite=_legends({way: parts}))
 
     def __repr__(self) -> str:
-        return NOTHING if self.vega_lite is None else self.title or "A chart"
+        return NOTHING if self.vega_lite is None else self.title or WORDS("untitled")
 
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         if self.vega_lite is None:

@@ -12,6 +12,9 @@ from audit_lib import units
 from audit_lib.errors import AuditError
 from audit_lib.present import style
 from audit_lib.present.charts.figure import Figure, Spec
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 Rows = pl.DataFrame | pl.LazyFrame
 MOST_LABELS = 80
@@ -113,7 +116,7 @@ class Plot:
         names = self.values(channel)
         if len(names) > MOST_LABELS:
             self.data = self.data.filter(pl.col(channel).is_in(names[:MOST_LABELS]))
-            self.notes.append(f"The first {MOST_LABELS} of {len(names):,} are drawn.")
+            self.notes.append(WORDS("notes.labels", drawn=MOST_LABELS, given=len(names)))
 
     def values(self, channel: str) -> list[Any]:
         return self.data[channel].unique(maintain_order=True).to_list()
@@ -215,7 +218,7 @@ class Plot:
         if "panel" in self:
             parts = self.data.partition_by("panel", maintain_order=True)
         if len(parts) > _MOST_PANELS:
-            self.notes.append(f"The first {_MOST_PANELS} of {len(parts):,} panels are drawn.")
+            self.notes.append(WORDS("notes.panels", drawn=_MOST_PANELS, given=len(parts)))
         panels: list[Spec] = []
         for part in parts[:_MOST_PANELS]:
             panels.append({"width": width, "height": height, "layer": layers(part)})

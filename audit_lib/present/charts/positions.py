@@ -9,6 +9,9 @@ from audit_lib.present import style
 from audit_lib.present.charts.figure import DASHES, Figure, Spec
 from audit_lib.present.charts.labels import place_labels
 from audit_lib.present.charts.plot import Options, Plot, Rows, field, layer
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 _MOST_MARKS = 2500
 _FEW_POINTS = 16
@@ -110,7 +113,7 @@ def scatter(
     if plot.data.is_empty():
         return plot.nothing()
     if plot.data.height > _MOST_MARKS:
-        plot.notes.append(f"{_MOST_MARKS:,} of {plot.data.height:,} points are drawn.")
+        plot.notes.append(WORDS("notes.points", drawn=_MOST_MARKS, given=plot.data.height))
         plot.data = plot.data[_sample(plot.data)]
     listed = plot.is_text("y")
     if listed:
@@ -200,7 +203,7 @@ def heatmap(rows: Rows, x: str, y: str, value: str, **options: Unpack[Options]) 
         first = pl.col(axis).min().over((pl.col(axis).rank("dense") - 1) // joined)
         merged = plot.data.with_columns(first).group_by(cell, maintain_order=True)
         plot.data = merged.agg(pl.max("value"))
-        plot.notes.append(f"Each cell shows the highest of {joined} neighbours.")
+        plot.notes.append(WORDS("notes.cells", joined=joined))
     shade = plot.quantity("value")
     ticks = {key: shade["axis"][key] for key in ("format", "labelExpr") if key in shade["axis"]}
     shade = {key: shade[key] for key in ("field", "type", "title")} | {"legend": ticks}

@@ -10,6 +10,9 @@ from audit_lib.measure.timeline.intervals import union_of
 from audit_lib.present import style
 from audit_lib.present.charts.figure import Figure, Spec
 from audit_lib.present.charts.plot import Options, Plot, Rows, field, layer
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 MOST_EVENTS = 1200
 COLUMNS = 240
@@ -42,7 +45,7 @@ def lanes(
     first, last = window or data.select(pl.min("start_ns"), pl.max("end_ns")).row(0)
     place = plot.category("y", paddingInner=0.2)
     if data.height > MOST_EVENTS:
-        plot.notes.append("There are too many events to draw, so a darker column is a fuller one.")
+        plot.notes.append(WORDS("notes.events"))
     data = data if "name" in data else data.with_columns(name="y")
     shown = drawable(data, plot.present("y", "panel", "color"), first, last)
     names, lengths = shown["name"], shown["end_ns"] - shown["start_ns"]

@@ -7,7 +7,7 @@ import polars as pl
 from audit_lib import units
 from audit_lib.params import BASELINE
 from audit_lib.present import charts
-from audit_lib.present.page import Assumption, Chart, Page, Table
+from audit_lib.present.page import Assumption, Chart, Page, Table, assumed
 from audit_lib.roadmap.diagnosis import Diagnosis, Item, Range
 from audit_lib.roadmap.floors import NEAR
 from audit_lib.roadmap.levers import WORTHWHILE
@@ -89,17 +89,19 @@ def _symptoms(diagnosis: Diagnosis, rows: pl.DataFrame | None) -> Table | None:
     )
 
 
+def _columns(exhibit: str, **figures: str) -> dict[str, str]:
+    return {key: say_first(text, figures) for key, text in _WORDS[f"{exhibit}.columns"].items()}
+
+
 def _ledger(diagnosis: Diagnosis) -> Table | None:
     ledger = diagnosis.ledger
     if (rows := ledger.frame()) is None:
         return None
     cost = ledger.cost_per_million and units.money(ledger.cost_per_million, ledger.unit)
-    columns = {"label": "Cause", "phase": "Phase", "share": "Share"}
-    columns |= {"per_million": f"{ledger.unit} per million", "basis": "Basis", "note": "What it is"}
     return Table(
         say_first(_WORDS["ledger.title"], vars(ledger) | {"cost": cost}),
         rows,
-        columns,
+        _columns("ledger", unit=ledger.unit),
         _WORDS("ledger.reading", overall=ledger.overall),
         in_report=False,
         limit=rows.height,
@@ -112,7 +114,7 @@ def _savings(diagnosis: Diagnosis) -> Chart | None:
         return None
     numbered = enumerate(diagnosis.items, 1)
     priced = [(f"{n}. {i.title}", i.saving) for n, i in numbered if i.saving and not i.instead_of]
-    shown = [*priced, ("Together", together)] if len(priced) > 1 else priced
+    shown = [*priced, (_WORDS("savings.together"), together)] if len(priced) > 1 else priced
     rows = pl.DataFrame(
         [{"change": name, **saving._asdict(), "label": _range(saving)} for name, saving in shown]
     )
@@ -155,14 +157,13 @@ def _items(diagnosis: Diagnosis, currency: str) -> Table | None:
     if not diagnosis.items:
         return None
     rows = pl.DataFrame([row(item) for item in diagnosis.items], infer_schema_length=None)
-    columns = {"id": "Id", "action": "What to do", "flags": "Flags", "saving": "Saving"}
-    columns |= {"basis": "Basis"}
-    if rows["per_month"].count():
-        columns |= {"per_month": f"{currency} a month", "kind": "As"}
+    columns = _columns("items", currency=currency)
+    if not rows["per_month"].count():
+        del columns["per_month"], columns["kind"]
     return Table(
         _WORDS("items.title", changes=units.count(rows.height, "change")),
         rows,
-        columns | {"effort": "Effort", "shown_in": "Evidence in"},
+        columns,
         _WORDS("items.reading"),
         in_report=False,
     )
@@ -182,17 +183,18 @@ def _launch(diagnosis: Diagnosis) -> Table | None:
 
 
 def _assumptions(diagnosis: Diagnosis) -> Iterator[Assumption]:
-    if any(item.set_flags or item.remove_flags for item in diagnosis.items):
-        yield Assumption("Flag spellings", diagnosis.release, "inferred", "sglang_version")
-    if window := diagnosis.ledger.window:
-        yield Assumption("Priced over", window, "the operating point", "targets.concurrency")
+    flagged = any(item.set_flags or item.remove_flags for item in diagnosis.items)
+    yield from assumed(
+        _WORDS["assumptions"],
+        release=diagnosis.release if flagged else None,
+        window=diagnosis.ledger.window or None,
+    )
     for item in (one for one in diagnosis.items if one.assumes):
         key = "model.accept_length" if item.id == "speculation_on" else f"assume.{item.id}"
         yield Assumption(item.title, item.assumes, "assumed", key)
-    yield Assumption(
-        "A change is advised from", f"{WORTHWHILE:.0%} of the cost that is left", "method"
+    yield from assumed(
+        _WORDS["thresholds"],
+        worthwhile=WORTHWHILE,
+        material=MATERIAL if diagnosis.symptoms else None,
+        near=NEAR if diagnosis.ledger.share("floor") else None,
     )
-    if diagnosis.symptoms:
-        yield Assumption("A symptom binds from", f"{MATERIAL:.0%} of the cost", "method")
-    if diagnosis.ledger.share("floor"):
-        yield Assumption("Near the floor", f"{NEAR:.0%} of the hardware's peak", "method")

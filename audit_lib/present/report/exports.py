@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from audit_lib.model.shell import folded
-from audit_lib.present.report.blocks import Block, walk
+from audit_lib.present.report.blocks import WORDS, Block, walk
 
 _IN_MARKDOWN = ("roadmap", "limit", "plan")
 _LINE_WIDTH = 100
@@ -66,7 +66,7 @@ def script(report: Mapping[str, Any]) -> str:
     """Runs one of the report's commands by name, and without a name lists them."""
     commands = list(_commands(report))
     total, seen = Counter(name for name, *_ in commands), Counter[str]()
-    cases, usage = [], ["Usage: bash commands.sh NAME, where NAME is one of these."]
+    cases, usage = [], [WORDS("script.usage")]
     for name, about, text in commands:
         seen[name] += 1
         name += f"-{seen[name]}" if total[name] > 1 else ""
@@ -84,7 +84,7 @@ def _commands(report: Mapping[str, Any]) -> Iterator[tuple[str, str, str]]:
             yield block["script_name"], block["about"], first
             for step in later:
                 when = step.partition("\n")[0].strip("# :")
-                yield block["script_name"], f"The next step of that. {when}.", step
+                yield block["script_name"], WORDS("script.next", when=when), step
 
 
 def as_csv(entries: Sequence[Mapping[str, Any]], synthetic: bool) -> str:

@@ -6,6 +6,9 @@ from audit_lib.measure.kernel_classes import COMMUNICATION
 from audit_lib.measure.timeline import HOST_CAUSES, Timeline
 from audit_lib.present import charts, style
 from audit_lib.present.charts import spans
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 _MOST_STEP_RULES = 40
 _COLOURS = {
@@ -78,7 +81,7 @@ class Lanes:
             color="lane",
             colors=_COLOURS,
             x_range=(start_ns, end_ns),
-            x_title="Time since the first step began (ms)",
+            x_title=WORDS("axis"),
             width=width,
         )
         starts = [at for at in self.steps["start_ns"] if start_ns < at < end_ns]

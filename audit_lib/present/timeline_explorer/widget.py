@@ -38,7 +38,7 @@ class Explorer:
         self.window = (0, 0)
         gaps = [(words("gap.option", **gap), index) for index, gap in enumerate(self._gaps)]
         self.gap = widgets.Dropdown(
-            options=gaps, value=None, description="Go to a gap", layout={"width": "520px"}
+            options=gaps, value=None, description=words("gap.picker"), layout={"width": "520px"}
         )
         self.rank = widgets.Dropdown(options=timeline.ranks["label"].to_list(), description="Rank")
         self.phase = widgets.Dropdown(options=[_ALL], description="Phase")
@@ -56,7 +56,7 @@ class Explorer:
             "Zoom out": self._button("Zoom out", lambda: self._move(scale=3)),
             "Earlier": self._button("Earlier", lambda: self._move(shift=-0.8)),
             "Later": self._button("Later", lambda: self._move(shift=0.8)),
-            "Export": self._button("Export for Perfetto", self._export),
+            "Export": self._button(words("export.button"), self._export),
         }
         for picker in (self.rank, self.phase, self.step, self.slider):
             picker.observe(self._changed, names="value")
@@ -150,10 +150,7 @@ class Explorer:
             return
         data = base64.b64encode(gzip.compress(text.encode(), 3)).decode()
         name = f"rank-{self._lanes.steps['rank'][0]}-window.perfetto.json.gz"
-        self.download.value = (
-            f'<a download="{name}" href="data:application/gzip;base64,{data}">'
-            f"<u>Download {name}</u></a>, then open it in Perfetto."
-        )
+        self.download.value = words("export.link", name=name, data=data)
 
 
 def _offer(picker: Any, options: list[tuple[str, Any]]) -> None:

@@ -53,7 +53,7 @@ def _cost(view: View, history: History, rows: pl.DataFrame) -> Exhibit | None:
     return exhibits.chart(
         "cost",
         rows,
-        drawn.rule(x=shift.time, text="step change") if shift else drawn,
+        drawn.rule(x=shift.time, text=words("cost.shift")) if shift else drawn,
         low=money(low, currency),
         high=money(high, currency),
         period=history.period,

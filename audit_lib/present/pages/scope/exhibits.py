@@ -39,8 +39,8 @@ def columns(exhibit: str, currency: str = "") -> dict[str, str]:
 
 def kv_tokens(held: Memory) -> str:
     if held.logged:
-        return f"{held.total_kv_tokens:,} KV tokens"
-    return f"about {float(f'{held.total_kv_tokens:.2g}'):,.0f} KV tokens"
+        return WORDS("memory.kv_logged", tokens=held.total_kv_tokens)
+    return WORDS("memory.kv_derived", tokens=float(f"{held.total_kv_tokens:.2g}"))
 
 
 def _tally(labels: Sequence[str]) -> str:
