@@ -63,7 +63,7 @@ def decode_steps(variant: Variant, loads: Loads) -> list[Step]:
         steps = [
             Step(variant, variant.name, "log", one.batch * server.ranks, one.step_ms, length)
             for one in logged
-            if usual and one.on_graph == usual.on_graph
+            if usual and one.graph == usual.graph
             if (length := _speculative(one.accept_length)) or not speculating
         ]
     for label in dict.fromkeys(point.label for point in loads.points):

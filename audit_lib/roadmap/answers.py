@@ -104,7 +104,7 @@ def _measured(measured: Measurements, scope: Scope) -> Figures:
         "rate": rate,
         "tokens": point.tokens,
         "load": point.load,
-        "hit": measured.loads.at(point)[0].activity.cache_hit if hit is None else hit,
+        "hit": measured.loads.at(point)[0].activity.cache_hit_share if hit is None else hit,
         "cost": units.money(cost, unit) if cost else None,
         "p95_tpot": point.tpot.p95,
         "p95_ttft": point.ttft.p95,

@@ -32,21 +32,21 @@ def off_graph_loss(facts: Facts) -> float | None:
     """The share of the run lost to steps outside graphs. None with nothing to measure it by."""
     activity, today = facts.activity, today_of(facts.measured)
     if traces_eager_steps(facts):
-        return activity.off_graph * traced.share(facts, "decode", lambda parts: parts.host_ns)
+        return activity.off_graph_share * traced.share(facts, "decode", lambda parts: parts.host_ns)
     eager = [step for step in activity.steps if not step.on_graph]
     timed = sum(step.share for step in eager)
-    if not (today and timed and activity.off_graph and activity.curve):
+    if not (today and timed and activity.off_graph_share and activity.curve):
         return None
     reach = _TOO_FAR * max(step.batch for step in activity.curve)
     if sum(step.share for step in eager if step.batch > reach) > timed / 2:
         return None
-    lost = (s.share * max(0, 1 - (today.step_ms(s.batch) or s.ms) / s.ms) for s in eager)
-    return sum(lost) * activity.off_graph / timed
+    lost = (s.share * max(0, 1 - (today.step_ms(s.batch) or s.step_ms) / s.step_ms) for s in eager)
+    return sum(lost) * activity.off_graph_share / timed
 
 
 def traces_eager_steps(facts: Facts) -> bool:
     trusted = facts.timeline is not None and facts.timeline.quality.confidence != "low"
-    return trusted and traced.eager(facts, "decode") and facts.activity.off_graph > 0
+    return trusted and traced.eager(facts, "decode") and facts.activity.off_graph_share > 0
 
 
 def plateau_queues(facts: Facts) -> bool:
@@ -65,17 +65,17 @@ def _pinned(facts: Facts) -> bool:
     load = facts.steady
     if facts.limits.cap or not (load and load.batch and load.peak_batch):
         return False
-    waiting = load.concurrency / facts.limits.schedulers - load.batch
+    waiting = load.in_flight / facts.limits.schedulers - load.batch
     flat = load.batch >= 0.9 * load.peak_batch
-    return flat and load.shares.decode >= 0.5 and waiting >= max(1, 0.25 * load.batch)
+    return flat and load.decode_share >= 0.5 and waiting >= max(1, 0.25 * load.batch)
 
 
 def limit_met(facts: Facts) -> str | None:
     """'cap', 'pool', or 'unknown' for a limit that the evidence shows but cannot name."""
     activity, limits = facts.activity, facts.limits
-    if max(activity.at_cap, activity.pool_full) >= LIMITED:
-        return "cap" if activity.at_cap >= activity.pool_full else "pool"
-    if activity.retractions and (activity.kv_usage or 1) >= 0.9:
+    if max(activity.at_cap_share, activity.kv_limited_share) >= LIMITED:
+        return "cap" if activity.at_cap_share >= activity.kv_limited_share else "pool"
+    if activity.retractions and (activity.peak_kv_share or 1) >= 0.9:
         return "pool"
     if _pinned(facts):
         return "unknown"

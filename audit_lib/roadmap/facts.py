@@ -91,7 +91,7 @@ class Facts(Worker):
 
     @property
     def cache_hit(self) -> float | None:
-        return 0 if self.on("disable_radix_cache") else self.activity.cache_hit
+        return 0 if self.on("disable_radix_cache") else self.activity.cache_hit_share
 
     @property
     def each(self) -> str:
@@ -107,7 +107,7 @@ class Facts(Worker):
     def queued(self) -> bool:
         if self.steady:
             return self.steady.queued_share > _OFTEN
-        return (self.activity.waiting or 0) >= 1
+        return (self.activity.queue or 0) >= 1
 
     def on(self, key: str) -> bool:
         return bool(self.settings.args.get(key))
@@ -124,8 +124,8 @@ def gather_facts(measured: Measurements, point: Point | None = None) -> list[Fac
     sweep, logged_point = measured.loads.sweep_of(point), None
     if point and point.load_factor:
         episode, scrape = workers[0].episode, workers[0].scrape
-        seconds = episode.whole.seconds if episode else scrape.seconds if scrape else None
-        logged_point, point = point, point.at_its_busiest(seconds)
+        seconds = episode.whole.duration_s if episode else scrape.duration_s if scrape else None
+        logged_point, point = point, point.at_its_busiest(seconds or None)
         sweep = (point,)
     pools: dict[str, list[Facts]] = {}
     for worker in workers:

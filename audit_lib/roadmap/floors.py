@@ -48,7 +48,7 @@ def _context(facts: Facts) -> float:
 
 
 def _prefill(facts: Facts, pool: Pool) -> float | None:
-    point, share = facts.point, facts.activity.prefill
+    point, share = facts.point, facts.activity.prefill_share
     if point and point.input_tokens_per_s and point.mean_input_tokens and share:
         prompt = point.mean_input_tokens
         seconds = floor.prefill_floor_s(pool, prompt, prompt * min(0.999, facts.cache_hit or 0))

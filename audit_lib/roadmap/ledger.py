@@ -100,7 +100,7 @@ def _with_quiet_hours(ledger: Ledger, facts: Facts) -> Ledger:
         return ledger
     parts = [replace(part, share=part.share * (1 - facts.off_peak)) for part in ledger.parts]
     busiest = sum(part.share for part in parts if part.cause == "no_demand")
-    idle = min(facts.off_peak, max(0, facts.server.overall.shares.no_demand - busiest))
+    idle = min(facts.off_peak, max(0, facts.server.overall.idle_share - busiest))
     quiet = (
         Part("all", "no_demand", idle, "measured", ADVICE("ledger.idle_off_peak")),
         Part(
@@ -114,7 +114,8 @@ def phase_weights(facts: Facts) -> tuple[dict[Phase, float], bool]:
     """Each phase's share of the time, and whether that is the traffic's own."""
     activity = facts.activity
     if activity.timed:
-        shares: dict[Phase, float] = {"prefill": activity.prefill, "decode": activity.decode}
+        prefill, decode = activity.prefill_share, activity.decode_share
+        shares: dict[Phase, float] = {"prefill": prefill, "decode": decode}
         return {phase: share for phase, share in shares.items() if phase in facts.phases}, True
     return traced.phase_weights(facts) if facts.timeline else ({}, False)
 
@@ -129,7 +130,7 @@ def _parts(facts: Facts) -> Iterator[Part]:
             basis = "modelled" if inferred and facts.activity.timed else basis
             yield Part(phase, cause, weight * share, basis, note)
     neither: Phase = "all" if facts.role == "unified" else facts.role
-    idle = facts.activity.idle
+    idle = facts.activity.idle_share
     yield Part(neither, "no_demand", idle, "measured", ADVICE("ledger.idle"))
     rest = 1 - idle - sum(weights.values())
     yield Part("all", "unexplained", rest, "not estimated", ADVICE("ledger.no_phase"))
@@ -159,7 +160,8 @@ def _losses(facts: Facts, phase: Phase) -> Iterator[_Share]:
         yield "repeated_prefill", missed_prefixes(facts), "modelled", ADVICE("ledger.prefixes")
         yield "repeated_prefill", _recomputed(facts), "modelled", ADVICE("ledger.retractions")
     elif eager:
-        yield "host", eager / max(activity.decode, eager), "modelled", ADVICE("ledger.off_graph")
+        part = eager / max(activity.decode_share, eager)
+        yield "host", part, "modelled", ADVICE("ledger.off_graph")
     if phase == "decode" and activity.source != "log" and facts.point:
         yield "host", output_loss(facts, facts.point), "modelled", ADVICE("ledger.slow_client")
     left = 1.0

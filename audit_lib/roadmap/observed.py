@@ -39,13 +39,13 @@ def observed(item: Item, facts: Facts, ledger: Ledger) -> dict[str, float]:
             "step growth": _growth(item, "decode step {}, ms"),
         }
     if item.constraint == "underload":
-        found |= {"share of GPUs": facts.weight, "idle share": activity.idle}
+        found |= {"share of GPUs": facts.weight, "idle share": activity.idle_share}
     if item.constraint == "communication":
         found["exposed communication"] = ledger.share("communication") or None
-    if item.id in _GRAPHS and activity.off_graph:
+    if item.id in _GRAPHS and activity.off_graph_share:
         alone = item.saving_alone or item.saving
-        found["share of time outside graphs"] = activity.off_graph
-        found["part lost"] = min(1, alone.expected / (activity.off_graph * facts.weight))
+        found["share of time outside graphs"] = activity.off_graph_share
+        found["part lost"] = min(1, alone.expected / (activity.off_graph_share * facts.weight))
     if item.id in _PREFIXES:
         prefill = ledger.share(phase="prefill") or None
         found |= {"prefill's share": prefill, "ideal hit": facts.ideal_hit, "hit": facts.cache_hit}
@@ -92,14 +92,14 @@ def _from_floors(item: Item, facts: Facts, ledger: Ledger) -> Figures:
 def _pauses(facts: Facts) -> Figures:
     """The prefill passes that paused running requests."""
     load, activity = facts.steady, facts.activity
-    if not (load and activity.token_ms and activity.prefill):
+    if not (load and activity.token_ms and activity.prefill_share):
         return {}
-    split = load.shares.unexplained <= UNSPLIT
-    pausing = min(1, load.prefill_stall_share / activity.prefill) if split else 1
+    split = load.unexplained_share <= UNSPLIT
+    pausing = min(1, load.prefill_stall_share / activity.prefill_share) if split else 1
     return {
         "passes": round(load.prefill_passes * pausing),
         "decode step, ms": activity.token_ms * (activity.accept_length or 1),
-        "run, s": load.seconds,
+        "run, s": load.duration_s,
     }
 
 

@@ -145,7 +145,7 @@ def workload_of(facts: Facts) -> Workload | None:
     concurrency: float | None = tested.concurrency if tested and not tested.request_rate else None
     concurrency = concurrency or (point.achieved_concurrency if point else None)
     if not concurrency and (batch := activity.batch or _traced_batch(facts)):
-        concurrency = (batch + (activity.waiting or 0)) * facts.limits.schedulers
+        concurrency = (batch + (activity.queue or 0)) * facts.limits.schedulers
     if not (concurrency := concurrency or (_by_littles_law(point) if point else None)):
         return None
     requests = tested and tested.requests and round(tested.requests / tested.repeats)
@@ -191,7 +191,7 @@ def _observation(facts: Facts, with_trace: bool = True) -> Observation | None:
     }
     if point is None:
         return _from_trace(facts, Observation(workload, traced=terms))
-    busy = max(0.01, 1 - activity.idle) if facts.role == "unified" else 1
+    busy = max(0.01, 1 - activity.idle_share) if facts.role == "unified" else 1
     if point.concurrency and not point.request_rate and point.origin not in ("log", "metrics"):
         busy = 1  # A closed loop's pauses are part of what was measured.
     rate = point.output_tokens_per_s
@@ -200,11 +200,11 @@ def _observation(facts: Facts, with_trace: bool = True) -> Observation | None:
     if not rate:
         return None
     logged = activity.source == "log"
-    split = logged and activity.unexplained <= UNSPLIT
-    steps = [(s.batch, s.ms, s.on_graph, s.share / busy) for s in activity.steps if logged]
+    split = logged and activity.unexplained_share <= UNSPLIT
+    steps = [(s.batch, s.step_ms, s.on_graph, s.share / busy) for s in activity.steps if logged]
     if logged and not any(on_graph for _, _, on_graph, _ in steps):
         # The server's other loads show what a step takes inside a graph.
-        steps += [(s.batch, s.ms, True, 0) for s in activity.curve]
+        steps += [(s.batch, s.step_ms, True, 0) for s in activity.curve]
     return Observation(
         workload,
         output_tokens_per_s=rate / busy,
@@ -213,8 +213,8 @@ def _observation(facts: Facts, with_trace: bool = True) -> Observation | None:
         ttft_ms=point.ttft.typical,
         batch=activity.batch if activity.observed else None,
         accept_length=activity.accept_length,
-        prefill_share=activity.prefill / busy if split else None,
-        decode_share=activity.decode / busy if split else None,
+        prefill_share=activity.prefill_share / busy if split else None,
+        decode_share=activity.decode_share / busy if split else None,
         steps=tuple(steps),
         prefill_pass_tokens=facts.steady.tokens_per_prefill if facts.steady else None,
         traced=terms,

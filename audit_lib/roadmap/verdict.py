@@ -94,8 +94,8 @@ def _doubts(
         yield "medium", _WORDS("doubts.rival", rival=CONSTRAINTS[rival.constraint])
     if ledger.parts and not ledger.overall:
         yield "medium", _WORDS("doubts.trace_mix")
-    if facts.episode and facts.episode.whole.seconds < _FEW_SECONDS:
-        yield "low", _WORDS("doubts.brief", seconds=facts.episode.whole.seconds)
+    if facts.episode and facts.episode.whole.duration_s < _FEW_SECONDS:
+        yield "low", _WORDS("doubts.brief", seconds=facts.episode.whole.duration_s)
     elif facts.episode and facts.episode.kind != "warm" and first.constraint in _BY_SPEED:
         yield "medium", _WORDS("doubts.cold")
     if facts.episode and not facts.settings.args:

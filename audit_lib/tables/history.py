@@ -24,8 +24,6 @@ def history_frame(measured: Measurements) -> pl.DataFrame | None:
         gpus=col("copies") * pl.lit(setup.gpus, pl.Float64),
         cost_per_million=over(at_one_token_per_s * col("copies"), "output_tokens_per_s"),
         queued="queue",
-        kv_share="kv_usage",
-        cache_hit_share="cache_hit",
         at_cap_share="at_cap",
         kv_limited_share="pool_full",
         other_wait_share="queued",

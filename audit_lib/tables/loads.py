@@ -6,12 +6,13 @@ from typing import Any
 import polars as pl
 
 from audit_lib.measure.cost import cost_per_million, gpu_seconds_per_million
-from audit_lib.measure.loads.activity import Activity, from_log, with_gauges
+from audit_lib.measure.loads.activity import from_log, with_gauges
 from audit_lib.measure.loads.joined import Loads, within_run
 from audit_lib.measure.loads.limits import Limits
 from audit_lib.measure.measurements import Measurements
 from audit_lib.measure.points import Point, good_share, meets_targets
-from audit_lib.measure.serving import Episode, ScrapeWindow, Server
+from audit_lib.measure.serving import Episode, Load, Server
+from audit_lib.measure.serving.stretches import HANDOVER_QUEUES
 from audit_lib.roadmap.study import Study
 from audit_lib.tables import schema_of
 
@@ -22,7 +23,9 @@ _OF_POINT = """
     requests mean_input_tokens mean_output_tokens input_tokens_per_s output_tokens_per_s
     steady_output_tokens_per_s load_factor failed
 """
-_OF_HANDOVER = ("bootstrap_queue", "inflight_queue", "prealloc_queue", "transfer_queue")
+_OF_ANY_LOAD = "source duration_s in_flight input_tokens_per_s output_tokens_per_s"
+_OF_SCHEDULER = "batch peak_batch queue kv_share cache_hit_share accept_length step_ms"
+_PHASES = "prefill_share decode_share idle_share unexplained_share off_graph_share"
 _NOT_A_POINT = {"priced": False, "operating": False, "in_main_sweep": False}
 
 
@@ -66,10 +69,10 @@ def _load_rows(loads: Loads) -> Iterator[Row]:
 
 def _of_point(loads: Loads, point: Point) -> Row:
     worker = loads.at(point)[0]
-    prefilling = (one.activity.cache_hit for one in loads.at(point) if one.role != "decode")
+    prefilling = (one.activity.cache_hit_share for one in loads.at(point) if one.role != "decode")
     return {
         **_of_scheduler(worker.activity, worker.limits, worker.episode),
-        **{name: getattr(point, name) for name in _OF_POINT.split()},
+        **_named(point, _OF_POINT),
         **_of_latencies(point),
         "point": point.id,
         "load": point.load,
@@ -95,45 +98,37 @@ def _of_point(loads: Loads, point: Point) -> Row:
 
 def _of_episode(server: Server, episode: Episode) -> Row:
     limits = Limits(server.ranks, server.max_running_requests, server.startup.kv_pool_tokens)
+    load = from_log(server, episode)
     return {
-        **_of_scheduler(from_log(server, episode), limits, episode),
+        **_of_scheduler(load, limits, episode),
+        **_named(load, _OF_ANY_LOAD),
         **_NOT_A_POINT,
-        "source": "log",
         "server": server.name,
         "files": ", ".join(server.files),
         "cold": episode.kind == "cold",
         "gpus": server.gpus,
-        "start": episode.whole.start_s,
-        "duration_s": episode.whole.seconds,
-        "in_flight": episode.steady.concurrency,
-        "input_tokens_per_s": episode.whole.input_tokens_per_s,
-        "output_tokens_per_s": episode.whole.output_tokens_per_s,
+        "start": load.start_s,
         "steady_output_tokens_per_s": episode.steady.output_tokens_per_s,
     }
 
 
-def _of_scrape(scrape: ScrapeWindow) -> Row:
-    limits = Limits(scrape.ranks, pool_tokens=round(scrape.kv_pool_tokens or 0) or None)
-    counted = Activity("metrics", batch=scrape.batch, accept_length=scrape.accept_length)
-    requests = scrape.requests
+def _of_scrape(scrape: Load) -> Row:
+    limits = Limits(scrape.schedulers, pool_tokens=round(scrape.kv_pool_tokens or 0) or None)
+    counted = Load(source="metrics", batch=scrape.batch, accept_length=scrape.accept_length)
     return {
         **_of_scheduler(with_gauges(counted, scrape, limits, alone=True), limits, None),
+        **_named(scrape, f"{_OF_ANY_LOAD} mean_input_tokens mean_output_tokens"),
         **_of_latencies(scrape),
         **_NOT_A_POINT,
-        "source": "metrics",
         "files": ", ".join(scrape.files),
-        "start": scrape.start_s,
-        "duration_s": scrape.seconds,
-        "requests": None if requests is None else round(requests),
-        "in_flight": scrape.running and scrape.running + (scrape.queue or 0),
-        "mean_input_tokens": scrape.per_request(scrape.prompt_tokens),
-        "mean_output_tokens": scrape.per_request(scrape.output_tokens),
-        "input_tokens_per_s": scrape.input_tokens_per_s,
-        "output_tokens_per_s": scrape.output_tokens_per_s,
+        "start": scrape.start_s or None,
+        "duration_s": scrape.duration_s or None,
+        "requests": None if scrape.requests is None else round(scrape.requests),
+        "in_flight": scrape.running and scrape.in_flight,
     }
 
 
-def _of_latencies(seen: Point | ScrapeWindow) -> Row:
+def _of_latencies(seen: Point | Load) -> Row:
     tpot = seen.tpot if isinstance(seen, Point) else None
     return {
         "mean_ttft_ms": seen.ttft.mean,
@@ -145,31 +140,21 @@ def _of_latencies(seen: Point | ScrapeWindow) -> Row:
     }
 
 
-def _of_scheduler(activity: Activity, limits: Limits, episode: Episode | None) -> Row:
-    shares = {
-        "prefill_share": activity.prefill,
-        "decode_share": activity.decode,
-        "idle_share": activity.idle,
-        "unexplained_share": activity.unexplained,
-        "off_graph_share": activity.off_graph,
-    }
-    held = {"at_cap_share": activity.at_cap, "kv_limited_share": activity.pool_full}
+def _of_scheduler(load: Load, limits: Limits, episode: Episode | None) -> Row:
     return {
+        **_named(load, _OF_SCHEDULER),
+        **{name: getattr(load, name) for name in HANDOVER_QUEUES},
+        **(_named(load, _PHASES) if load.timed or episode else {}),
+        **(_named(load, "at_cap_share kv_limited_share") if load.queue is not None else {}),
         "episode": episode and episode.number,
-        "scheduler_source": None if activity.source == "none" else activity.source,
+        "scheduler_source": None if load.source == "none" else load.source,
         "schedulers": limits.schedulers,
         "cap": limits.cap,
         "largest_graph": max(limits.graphs, default=None),
         "kv_pool_tokens": limits.pool_tokens,
-        "batch": activity.batch,
-        "peak_batch": activity.peak_batch,
-        "queue": activity.waiting,
-        "kv_share": episode.steady.kv_usage if episode else activity.kv_usage,
-        "cache_hit_share": activity.cache_hit,
-        "accept_length": activity.accept_length,
-        **{name: getattr(episode.steady, name) for name in _OF_HANDOVER if episode},
-        "step_ms": activity.token_ms and activity.token_ms * (activity.accept_length or 1),
-        "retractions": round(activity.retractions) if activity.observed else None,
-        **(shares if activity.timed or episode else {}),
-        **(held if activity.waiting is not None else {}),
+        "retractions": round(load.retractions) if load.observed else None,
     }
+
+
+def _named(seen: Point | Load, columns: str) -> Row:
+    return {name: getattr(seen, name) for name in columns.split()}

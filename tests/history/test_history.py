@@ -179,7 +179,7 @@ def test_a_sum_over_dp_ranks_is_not_held_against_one_ranks_cap(tmp_path):
     cells = {"Output tokens/s": daily, "Running requests": lambda _: 80, "Queued": lambda _: 20}
     launch = "--tp-size 8 --dp-size 8 --enable-dp-attention --max-running-requests 512"
     activity = measured(tmp_path, fleet.panel(cells), launch=launch).loads.now.activity
-    assert (activity.batch, activity.waiting, activity.at_cap) == (10, 2.5, 0)
+    assert (activity.batch, activity.queue, activity.at_cap_share) == (10, 2.5, 0)
 
 
 def test_a_servers_second_node_is_no_replica(tmp_path):

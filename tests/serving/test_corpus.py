@@ -63,15 +63,15 @@ def test_step_time_at_the_top_batch(corpus, reference, name, state):
     file = f"logs/{name}.log.gz"
     expected = reference[file]["decode"][f"step_ms_near_top_batch_graph_{state}"]["median"]
     step = max(serving(corpus, file).main.main.steady.steps, key=lambda step: step.seconds)
-    assert (step.on_graph, step.step_ms) == (state == "on", pytest.approx(expected, rel=0.02))
+    assert (step.graph, step.step_ms) == (state == "on", pytest.approx(expected, rel=0.02))
 
 
 def test_the_prefill_pools_busy_share_is_what_its_gpus_report(corpus):
     found = serving(corpus, "logs/minimax-gb300-pd-tp2-*", "metrics/*nvidia-smi*")
-    shares = {server.role: server.main.whole.shares for server in found.concurrent}
+    loads = {server.role: server.main.whole for server in found.concurrent}
     utilisation = [device.utilisation for device in found.gpus.devices]
-    assert shares["prefill"].prefill == pytest.approx(utilisation[1], abs=0.02)
-    assert shares["decode"].decode == pytest.approx(utilisation[2], abs=0.01)
+    assert loads["prefill"].prefill_share == pytest.approx(utilisation[1], abs=0.02)
+    assert loads["decode"].decode_share == pytest.approx(utilisation[2], abs=0.01)
 
 
 @pytest.mark.parametrize(("name", "warned"), [("deepep", True), ("a2anone", False)])
@@ -82,7 +82,7 @@ def test_a_run_too_short_for_its_log_to_time_gets_a_caution(corpus, name, warned
 
 def test_a_benchmarks_cached_probe_is_not_drawn_as_cache_hits(corpus):
     timeline = serving(corpus, "logs/*a2anone-prefill*").main.timeline
-    assert timeline["cache_hit"].max() < 0.01 and timeline["queue"].min() == 0
+    assert timeline["cache_hit_share"].max() < 0.01 and timeline["queue"].min() == 0
 
 
 def test_what_holds_the_queue(corpus):
@@ -127,7 +127,7 @@ def test_a_decode_sweep_is_diagnosed_from_its_own_log_and_launch(corpus):
     loads = measured("a2anone").loads
     assert loads.operating.workload == "1024in-1024out"
     assert loads.now.server.files == ("v4flash-h100x16-a2anone-decode.log.gz",)
-    assert loads.now.activity.decode == pytest.approx(0.73, abs=0.01)
+    assert loads.now.activity.decode_share == pytest.approx(0.73, abs=0.01)
     assert not measured("deepep").setup.settings.graphs_disabled
 
 

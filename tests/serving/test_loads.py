@@ -120,7 +120,7 @@ def test_a_log_that_is_read_in_pieces_gives_the_same_loads(tmp_path, monkeypatch
     assert len(pieced.loaded) == len(whole.loaded) == 2
     for one, other in zip(pieced.loaded, whole.loaded, strict=True):
         assert one.whole.output_tokens_per_s == approx(other.whole.output_tokens_per_s, rel=0.01)
-        assert vars(one.whole.shares) == approx(vars(other.whole.shares), abs=0.03)
+        assert one.whole.time_shares == approx(other.whole.time_shares, abs=0.03)
 
 
 def test_a_log_of_another_load_is_not_used_and_that_is_said(tmp_path):
@@ -156,7 +156,7 @@ def test_a_brief_warm_tail_does_not_outweigh_the_load(tmp_path):
     loads = study_of([write(tmp_path, log)]).measured("baseline").loads
     assert [episode.kind for episode in loads.now.server.episodes] == ["cold", "warm"]
     assert loads.operating.duration_s == approx(700, abs=15)
-    assert loads.now.episode.whole.seconds == loads.operating.duration_s
+    assert loads.now.episode.whole.duration_s == loads.operating.duration_s
 
 
 @pytest.mark.parametrize(("apart_s", "is_load"), [(0.3, True), (30, False)])
@@ -178,7 +178,9 @@ def test_every_worker_is_kept_and_one_that_printed_nothing_is_idle(tmp_path):
     paths = [write(tmp_path, log, f"worker-{n}.log") for n, log in enumerate(logs)]
     busy, light, idle = study_of(paths).measured("baseline").loads.at()
     assert (busy.activity.batch, light.activity.batch) == approx((64, 8), rel=0.02)
-    assert idle.activity.idle == 1 and light.activity.idle > busy.activity.idle + 0.3
+    assert (
+        idle.activity.idle_share == 1 and light.activity.idle_share > busy.activity.idle_share + 0.3
+    )
 
 
 def test_every_rank_is_kept(tmp_path):
@@ -188,7 +190,7 @@ def test_every_rank_is_kept(tmp_path):
     path = write(tmp_path, [head, *sorted(lines, key=lambda line: line[:20])])
     seen = study_of([path]).measured("baseline").loads.now.ranks
     assert [load.batch or 0 for load in seen.values()] == approx([30, 10, 0, 10], rel=0.02)
-    assert seen[2].shares.no_demand == 1
+    assert seen[2].idle_share == 1
 
 
 def test_a_decode_pools_queues_stay_apart_even_under_a_prefill_workload(tmp_path):

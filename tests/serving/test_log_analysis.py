@@ -1,7 +1,6 @@
 """The log's figures, against a synthetic scheduler that knows the truth."""
 
 import random
-from dataclasses import asdict
 
 import pytest
 
@@ -25,7 +24,7 @@ def test_time_shares_and_throughput_are_true(tmp_path, name):
     options, requests = TRAFFIC[name]
     truth = Scheduler(**options)
     load = serving_of(tmp_path, truth.log(requests)).main.main.whole
-    shares = asdict(load.shares)
+    shares = load.time_shares
     assert sum(shares.values()) == pytest.approx(1)
     assert shares == pytest.approx({phase: truth.share(phase) for phase in shares}, abs=0.04)
     rate = truth.output_tokens / truth.seconds.total()
@@ -35,21 +34,21 @@ def test_time_shares_and_throughput_are_true(tmp_path, name):
 def test_one_busy_stream_of_short_answers_is_not_called_idle(tmp_path):
     log = Scheduler().log([(n * 0.365, 2000, 19) for n in range(300)])
     serving = serving_of(tmp_path, log)
-    assert serving.main.main.whole.shares.no_demand < 0.05
+    assert serving.main.main.whole.idle_share < 0.05
     assert any("cannot assign" in note for note in serving.notes)
 
 
 def test_lines_that_crowd_into_part_of_a_second_do_not_fill_it(tmp_path):
     truth = Scheduler(interval=1)
     load = serving_of(tmp_path, truth.log(poisson(1, 120, answer=(5, 30)))).main.main.whole
-    assert load.shares.decode == pytest.approx(truth.share("decode_on_graph"), abs=0.03)
+    assert load.decode_share == pytest.approx(truth.share("decode_on_graph"), abs=0.03)
 
 
 def test_step_times_by_graph_state_leave_out_the_window_that_had_both(tmp_path):
     truth = Scheduler(largest_graph=32)
     requests = wave(24, answer=1020) + wave(40, answer=420)
     steps = serving_of(tmp_path, truth.log(requests)).main.main.whole.steps
-    assert [(step.on_graph, step.batch) for step in steps] == [(True, 24), (False, 64)]
+    assert [(step.graph, step.batch) for step in steps] == [(True, 24), (False, 64)]
     expected = [1000 * truth.step_s(batch) for batch in (24, 64)]
     assert [step.step_ms for step in steps] == pytest.approx(expected, rel=0.01)
 
@@ -73,7 +72,7 @@ def test_probe_cold_and_warm_runs_are_kept_apart(tmp_path):
         (2, "warm"),
     ]
     assert server.main.number == 2
-    assert server.overall.seconds == pytest.approx(server.main.whole.seconds)
+    assert server.overall.duration_s == pytest.approx(server.main.whole.duration_s)
 
 
 def test_a_sweep_is_found_by_its_concurrency(tmp_path):
@@ -107,8 +106,8 @@ def test_a_stall_is_neither_decode_nor_idleness(tmp_path):
 
     lines = [line(at, 400) for at in range(20)] + [line(40, 400 / 21)]
     lines += [line(at, 400) for at in range(41, 60)]
-    shares = serving_of(tmp_path, lines).main.main.whole.shares
-    assert (shares.unexplained, shares.no_demand) == pytest.approx((20 / 60, 0), abs=0.02)
+    load = serving_of(tmp_path, lines).main.main.whole
+    assert (load.unexplained_share, load.idle_share) == pytest.approx((20 / 60, 0), abs=0.02)
 
 
 def node_log(node):
@@ -145,8 +144,8 @@ def test_replicas_and_pools_are_separate_servers_that_ran_together(tmp_path):
 
 def test_a_cpu_has_no_graphs_to_leave(tmp_path):
     log = Scheduler(largest_graph=0).log(wave(4), device="cpu")
-    shares = serving_of(tmp_path, log).main.main.whole.shares
-    assert shares.decode_off_graph == 0 and shares.decode_other > 0.95
+    shares = serving_of(tmp_path, log).main.main.whole.time_shares
+    assert shares["decode_off_graph"] == 0 and shares["decode_other"] > 0.95
 
 
 def test_the_log_interval_is_inferred_without_the_settings(tmp_path):
@@ -164,9 +163,9 @@ def test_brief_prefills_in_a_row_are_not_timed_by_a_clock_of_whole_seconds(
     """Answers are shorter than a window, so every window holds prefills."""
     truth = Scheduler(cap=cap, chunk=100, milliseconds=milliseconds, old_format=old_format)
     load = serving_of(tmp_path, truth.log(wave(60 * cap, prompt=96, answer=32))).main.main.whole
-    known = load.shares.prefill, load.shares.prefill + load.shares.unexplained
+    known = load.prefill_share, load.prefill_share + load.unexplained_share
     assert known[0] - 0.04 <= truth.share("prefill") <= known[1] + 0.04
-    assert load.shares.no_demand < 0.04
+    assert load.idle_share < 0.04
     if load.step_ms or (cap > 2 and (milliseconds or not old_format)):
         assert load.step_ms == pytest.approx(1000 * truth.step_s(cap), rel=0.05)
 
@@ -182,7 +181,7 @@ def test_a_pair_of_prefill_lines_printed_together_is_not_a_fast_prefill(tmp_path
                 f"token usage: 0.01, #running-req: {running}, #queue-req: 0, "
                 f"#pending-token: {pending}, input throughput (token/s): {8192 / took:.2f}"
             )
-    assert serving_of(tmp_path, log).main.main.whole.shares.no_demand < 0.05
+    assert serving_of(tmp_path, log).main.main.whole.idle_share < 0.05
 
 
 @pytest.mark.parametrize("seed", range(60))
@@ -205,6 +204,6 @@ def test_no_share_is_overstated_whatever_the_traffic(tmp_path, seed):
             poisson(dice.choice([1, 3, 8]), 100, *lengths, seed=seed),
         ]
     )
-    shares = asdict(serving_of(tmp_path, truth.log(requests)).main.overall.shares)
+    shares = serving_of(tmp_path, truth.log(requests)).main.overall.time_shares
     del shares["unexplained"]
     assert max(share - truth.share(phase) for phase, share in shares.items()) < 0.08

@@ -44,7 +44,7 @@ def test_the_difference_is_found_whatever_the_order_of_the_files(tmp_path):
     (window,) = serving_of(tmp_path, scrape(300), scrape(100)).scrapes
     assert window.files == ("file-1.txt", "file-0.txt")
     assert (window.requests, window.prompt_tokens, window.output_tokens) == (200, 20_000, 2000)
-    assert (window.cache_hit, window.retracted_requests, window.ranks) == (0.25, 4, 2)
+    assert (window.cache_hit_share, window.retracted_requests, window.schedulers) == (0.25, 4, 2)
     assert (window.ttft.mean, window.ttft.p50) == pytest.approx((170, 150))
     assert window.ttft.p95 is None and window.output_tokens_per_s is None
 
@@ -78,7 +78,7 @@ def test_a_series_gives_rates_and_the_gauges_under_load(tmp_path):
     ]
     (window,) = serving_of(tmp_path, lines).scrapes
     assert window.output_tokens_per_s == pytest.approx(400 / 30)
-    assert (window.loaded_scrapes, window.running, window.kv_usage) == pytest.approx((2, 12, 0.3))
+    assert (window.loaded_scrapes, window.running, window.kv_share) == pytest.approx((2, 12, 0.3))
 
 
 def test_vllm_counters(tmp_path):
@@ -92,7 +92,7 @@ def test_vllm_counters(tmp_path):
         ]
 
     (window,) = serving_of(tmp_path, vllm(1), vllm(11)).scrapes
-    assert (window.engine, window.cache_hit, window.accept_length) == ("vllm", 0.4, 2.25)
+    assert (window.engine, window.cache_hit_share, window.accept_length) == ("vllm", 0.4, 2.25)
     assert window.output_tokens_per_s == 18
 
 

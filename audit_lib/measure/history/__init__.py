@@ -1,6 +1,6 @@
 """Hours to months of a deployment's metrics: demand, cost, latency and limits over time."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +18,6 @@ from audit_lib.measure.history.result import History
 from audit_lib.measure.history.shift import find_shift
 from audit_lib.measure.history.size import Size, size_of
 from audit_lib.measure.history.streams import Streams, streams_of
-from audit_lib.measure.serving import ScrapeWindow
 from audit_lib.measure.serving.scrapes import window_from
 from audit_lib.measure.setup import Setup
 from audit_lib.params.cost import Demand
@@ -30,7 +29,7 @@ _LEVELS, _FEWEST_PERIODS, _SMALLEST_BATCH = 4, 3, 2
 _AS_BUSY = 0.95
 _ADD_UP = """
     requests prompt_tokens output_tokens cached_tokens retracted_requests evicted_tokens running
-    queue grammar_queue schedulers
+    queue schedulers
 """
 
 
@@ -60,11 +59,12 @@ def measure_history(evidence: Evidence, setup: Setup) -> History | None:
         "files": tuple(file.file for file in files),
         "engine": files[0].engine,
         "role": next(role for role in ("decode", "unified", "prefill") if role in roles),
-        "plateau": plateau and round(plateau / summed),
-        "workers": max(file.workers for file in files),
+        "cap": plateau and round(plateau / summed),
     }
     judged = periods.filter(col("period") >= since_s)
-    overall, busiest, *lighter = _windows(amounts, judged, size, summed, known)
+    processes = max(file.workers for file in files)
+    rows = _windows(amounts, judged, size, summed)
+    overall, busiest, *lighter = (window_from(row | known, processes) for row in rows)
     history = History(
         files=overall.files,
         period_s=amounts.period_s,
@@ -120,8 +120,8 @@ def _ranks(files: Sequence[Metrics], workers: pl.DataFrame) -> int | None:
 
 
 def _windows(
-    amounts: Amounts, periods: pl.DataFrame, size: Size, summed: int, known: Mapping[str, Any]
-) -> list[ScrapeWindow]:
+    amounts: Amounts, periods: pl.DataFrame, size: Size, summed: int
+) -> list[dict[str, Any]]:
     """All periods, the busiest, then groups of periods by rising load."""
     work = col("output_tokens_per_s", "input_tokens_per_s", "running")
     rate = col("output_tokens_per_s")
@@ -140,17 +140,16 @@ def _windows(
     rows = fleet_figures(amounts, groups)
     if size.copies:
         rows = rows.with_columns(col(_ADD_UP.split()) / col("servers"))
-    return [
-        window_from(
-            row,
-            **known,
-            since_start=False,
-            start_s=part["period"].min(),
-            ranks=summed * max(1, round(row["schedulers"] or 1)),
-            loaded_scrapes=round(row["seconds"] / amounts.step_s + 0.49) * bool(row["running"]),
-        )
-        for part, row in zip(parts, rows.to_dicts(), strict=True)
-    ]
+    return rows.with_columns(
+        start_s=pl.Series([part["period"].min() for part in parts]),
+        duration_s="seconds",
+        schedulers=summed * col("schedulers").fill_null(1).round().clip(1).cast(pl.Int64),
+        loaded_scrapes=(col("seconds") / amounts.step_s + 0.49).round().cast(pl.Int64)
+        * (col("running") != 0),
+        at_cap_share="at_cap",
+        kv_limited_share="pool_full",
+        observed=col("at_cap").is_not_null() & col("pool_full").is_not_null(),
+    ).to_dicts()
 
 
 def _demand(hours: pl.DataFrame, size: Size) -> Demand | None:

@@ -46,11 +46,11 @@ def worker_figures(amounts: Amounts, since_s: float) -> pl.DataFrame:
     seconds = up.group_by("server").agg(col("seconds").sum())
     servers = _figures(series, seconds, ["server"])
     ranks = series.group_by("server", "role", "rank").agg(
-        **{key: _mean(QUEUES[key]) for key in ("running", "queue")},
-        kv_usage=_mean("token_usage"),
+        **{key: _mean(name) for key, name in QUEUES.items()},
+        kv_share=_mean("token_usage"),
         **{name: _mean(name) for name in HELD},
     )
-    whole = servers.select("server", "seconds", "output_tokens_per_s", "cache_hit")
+    whole = servers.select("server", "seconds", "output_tokens_per_s", "cache_hit_share")
     names = col("server", "role", "rank").cast(pl.String)
     return ranks.join(whole, "server").with_columns(names).sort("server", "rank")
 
@@ -72,7 +72,7 @@ def _figures(series: pl.DataFrame, seconds: pl.DataFrame, by: Sequence[str]) -> 
         for key, name in LATENCIES.items()
         for statistic in STATISTICS
     }
-    sent["cache_hit"] = _mean("cache_hit_share")
+    sent["cache_hit_share"] = _mean("cache_hit_share")
     drafting = (col("name") == "spec_accept_length") & (col("value") >= col("seconds"))
     sent["accept_length"] = over(*(col(one).filter(drafting).sum() for one in ("value", "seconds")))
     gauges = (
@@ -82,7 +82,7 @@ def _figures(series: pl.DataFrame, seconds: pl.DataFrame, by: Sequence[str]) -> 
             *(value.alias(f"sent_{name}") for name, value in sent.items()),
             **{key: total(name) for key, name in QUEUES.items()},
             **{name: _mean(name) for name in HELD},
-            kv_usage=_mean("token_usage"),
+            kv_share=_mean("token_usage"),
             kv_pool_tokens=_mean("max_total_num_tokens"),
             schedulers=col("seconds").filter(col("name") == QUEUES["running"]).sum(),
         )

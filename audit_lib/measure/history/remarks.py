@@ -57,7 +57,7 @@ def notes(history: History) -> Iterator[str]:
 
 def _waiting_elsewhere(history: History) -> Iterator[str]:
     """Other traffic, such as long prompts, may strain the servers at a lower output."""
-    judged = history.periods.filter(col("period") >= (history.overall.start_s or 0))
+    judged = history.periods.filter(col("period") >= history.overall.start_s)
     strained = judged.filter(STRAINED).sort("queue", descending=True)
     elsewhere = history.busiest.start_s not in strained["period"]
     if elsewhere and len(strained) >= max(2, _OFTEN * len(judged)):
@@ -91,7 +91,7 @@ def shift_sentence(history: History) -> str:
         "servers": col("servers").mean(),
         "demand": col("output_tokens_per_s").mean(),
         "prompts": over(col("prompt_tokens").sum(), col("output_tokens").sum()),
-        "cache_hit": col("cache_hit").mean(),
+        "cache_hit": col("cache_hit_share").mean(),
         "accept_length": col("accept_length").mean(),
     }
     if history.shift.what == "speed":

@@ -7,7 +7,7 @@ import polars as pl
 from audit_lib.measure.history.amounts import HOUR_S
 from audit_lib.measure.history.shift import Shift
 from audit_lib.measure.history.size import Size
-from audit_lib.measure.serving import ScrapeWindow
+from audit_lib.measure.serving import Load
 from audit_lib.params.cost import Demand
 
 
@@ -30,9 +30,9 @@ class History:
     workers: pl.DataFrame
     events: pl.DataFrame
     shift: Shift | None
-    overall: ScrapeWindow
-    busiest: ScrapeWindow
-    lighter: tuple[ScrapeWindow, ...]
+    overall: Load
+    busiest: Load
+    lighter: tuple[Load, ...]
     demand: Demand | None
     doubts: tuple[str, ...]
     notes: tuple[str, ...]

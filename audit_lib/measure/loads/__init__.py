@@ -6,27 +6,18 @@ from audit_lib.evidence.bundle import Evidence
 from audit_lib.evidence.server_info import ServerInfo
 from audit_lib.evidence.telemetry import GpuTelemetry
 from audit_lib.measure.history import History
-from audit_lib.measure.loads.activity import UNSPLIT, Activity, Step, client_token_ms, in_flight
+from audit_lib.measure.loads.activity import client_token_ms, in_flight
 from audit_lib.measure.loads.joined import Loads, Worker
 from audit_lib.measure.loads.limits import Limits
 from audit_lib.measure.loads.matching import match_episodes, match_scrapes
 from audit_lib.measure.points import choose_point, measure_points
 from audit_lib.measure.serving import Serving
+from audit_lib.measure.serving.load import UNSPLIT
 from audit_lib.measure.serving.scrapes import SCRAPE_NOTES
 from audit_lib.measure.setup import Setup
 from audit_lib.params import Variant
 
-__all__ = [
-    "UNSPLIT",
-    "Activity",
-    "Limits",
-    "Loads",
-    "Step",
-    "Worker",
-    "client_token_ms",
-    "in_flight",
-    "measure_loads",
-]
+__all__ = ["UNSPLIT", "Limits", "Loads", "Worker", "client_token_ms", "in_flight", "measure_loads"]
 
 
 def measure_loads(
@@ -59,7 +50,7 @@ def _with_counters(logged: Serving, history: History | None, interval_s: float |
         notes = (one for one in logged.notes if one not in SCRAPE_NOTES.values())
         return replace(logged, scrapes=tuple(others), notes=(*notes, *history.notes))
     timed = (
-        replace(one, seconds=one.seconds or (interval_s and interval_s * (one.scrapes - 1)) or None)
+        replace(one, duration_s=one.duration_s or (interval_s or 0) * (one.scrapes - 1))
         for one in logged.scrapes
     )
     return replace(logged, scrapes=tuple(timed))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from audit_lib.measure.points import Point
-from audit_lib.measure.serving import ScrapeWindow, Server
+from audit_lib.measure.serving import Load, Server
 from audit_lib.measure.serving.spans import USUAL_INTERVAL
 from audit_lib.measure.setup import Setup
 from audit_lib.words import Words
@@ -35,19 +35,19 @@ def with_log(point: Point, servers: Sequence[Server]) -> Iterator[str]:
 
 def _same_tokens(point: Point, servers: Sequence[Server], per_s: float) -> bool:
     """A slow client takes longer over the same tokens than the server did."""
-    seconds = max(one.main.whole.seconds for one in servers if one.main)
+    seconds = max(one.main.whole.duration_s for one in servers if one.main)
     return per_s * seconds < _MORE * (point.rate() or 0) * (point.run_s or 0)
 
 
 def with_counters(
-    point: Point, scrape: ScrapeWindow, scrapes: Sequence[ScrapeWindow], setup: Setup
+    point: Point, scrape: Load, scrapes: Sequence[Load], setup: Setup
 ) -> Iterator[str]:
     """Counters may span more than the run, so only a shortfall tells."""
     received = (point.output_tokens_per_s or 0) * (point.run_s or 0)
     counted = sum(one.output_tokens or 0 for one in scrapes if one.role == scrape.role)
     settings = point.settings or setup.settings
     copies = max(1, point.gpus / settings.gpus) if point.gpus and settings else 1
-    covered = min(1, scrape.seconds / point.run_s) if scrape.seconds and point.run_s else 1
+    covered = min(1, scrape.duration_s / point.run_s) if scrape.duration_s and point.run_s else 1
     if counted and received * covered > _FEWER * copies * counted:
         yield WORDS("counters", client=received, server=counted, load=point.load)
 

@@ -53,7 +53,7 @@ def _bursts(server: Server) -> int:
 
 def of_logged_rate(server: Server) -> Iterator[str]:
     """These reach the cost only if it was taken from the log."""
-    if server.main is None or not server.main.whole.tokens:
+    if server.main is None or not server.main.whole.total_tokens:
         return
     name = server.title
     if server.ranks_logged < server.ranks:
@@ -61,7 +61,7 @@ def of_logged_rate(server: Server) -> Iterator[str]:
             f"The log of {name} holds {server.ranks_logged} of {server.ranks} DP ranks. Totals "
             "assume that the others did the same; add the other nodes' logs to measure them."
         )
-    if server.main.whole.seconds < _SHORT_S:
+    if server.main.whole.duration_s < _SHORT_S:
         yield (
             f"The load on {name} lasted under {_SHORT_S} s. A log misses a run's first and last "
             "moments, so its throughput can read a third too high. Run it for longer, or use the "
@@ -70,18 +70,18 @@ def of_logged_rate(server: Server) -> Iterator[str]:
 
 
 def of_log(server: Server) -> Iterator[str]:
-    if server.main is None or not server.main.whole.tokens:
+    if server.main is None or not server.main.whole.total_tokens:
         return
-    name, shares = server.title, server.main.whole.shares
+    name, unexplained = server.title, server.main.whole.unexplained_share
     yield from of_logged_rate(server)
     if server.main.kind == "cold":
         yield (
             f"The load measured on {name} is the first after start-up, which also pays for "
             "compilation and empty caches. Run it a second time."
         )
-    if shares.unexplained >= _MATERIAL_SHARE:
+    if unexplained >= _MATERIAL_SHARE:
         yield (
-            f"The log of {name} cannot assign {percent(shares.unexplained)} of the time to "
+            f"The log of {name} cannot assign {percent(unexplained)} of the time to "
             "prefill, decode or idleness. A profiler trace, or --decode-log-interval 1, would."
         )
     if server.role == "prefill" and _bursts(server) < _FEWEST_BURST_LINES:

@@ -1,22 +1,22 @@
 """Every source joined to its point, and the one operating point."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from audit_lib.evidence.server_info import ServerInfo
 from audit_lib.evidence.telemetry import GpuTelemetry
 from audit_lib.measure.history import History
 from audit_lib.measure.loads import agreement
-from audit_lib.measure.loads.activity import Activity, from_log, from_point, with_gauges, with_split
+from audit_lib.measure.loads.activity import from_log, from_point, with_gauges, with_split
 from audit_lib.measure.loads.doubts import Doubt, of_log, of_logged_rate, of_point
 from audit_lib.measure.loads.limits import Limits, limits_of
 from audit_lib.measure.loads.matching import Seen, began_with, same_server, schedulers_of
 from audit_lib.measure.points import Point, main_sweep, sweeps_of
 from audit_lib.measure.points.alike import changed_settings
-from audit_lib.measure.serving import Episode, Load, ScrapeWindow, Server, Serving, TimeShares
+from audit_lib.measure.serving import Episode, Load, Server, Serving
 from audit_lib.measure.serving.gpus import measure_gpus
-from audit_lib.measure.serving.loads import by_rank
+from audit_lib.measure.serving.stretches import by_rank
 from audit_lib.measure.serving.together import leading, together
 from audit_lib.measure.setup import Setup
 from audit_lib.model.settings import Role, ServerSettings
@@ -28,17 +28,18 @@ class Worker:
     """One server at one point. `weight` is its share of the logged GPUs.
 
     `settings.args` is empty when unknown. `episode` is the stretch of its log that the point
-    covers; of production traffic, the busiest stretch, which sizes the fleet.
+    covers; of production traffic, the busiest stretch, which sizes the fleet. `activity` is what
+    its scheduler did: from the log, or else from the client and from `scrape`.
     """
 
     role: Role
     weight: float
     settings: ServerSettings
     limits: Limits
-    activity: Activity
+    activity: Load
     server: Server | None = None
     episode: Episode | None = None
-    scrape: ScrapeWindow | None = None
+    scrape: Load | None = None
 
     @property
     def ranks(self) -> dict[int, Load]:
@@ -57,7 +58,7 @@ class Loads:
     operating: Point | None
     why: str
     episodes: Mapping[Point, Sequence[Seen]]
-    scrapes: Mapping[Point, ScrapeWindow]
+    scrapes: Mapping[Point, Load]
     logged: Serving
     history: History | None
     setup: Setup
@@ -101,7 +102,7 @@ class Loads:
             settings, ranks = typed.settings, schedulers_of(None, typed.settings, 1)
             limits = limits_of(settings, self.setup, ranks, None, None, None)
             yield Worker(
-                role="prefill", weight=0, settings=settings, limits=limits, activity=Activity()
+                role="prefill", weight=0, settings=settings, limits=limits, activity=Load()
             )
 
     @property
@@ -165,9 +166,9 @@ class Loads:
     def cache_hit(self) -> float | None:
         """The share of input that the cache served at the operating point: under PD, prefill's."""
         known = [
-            *(one.activity.cache_hit for one in self.at() if one.role != "decode"),
+            *(one.activity.cache_hit_share for one in self.at() if one.role != "decode"),
             self.operating.cache_hit_share if self.operating else None,
-            *(one.cache_hit for one in self.logged.scrapes if one.role == "prefill"),
+            *(one.cache_hit_share for one in self.logged.scrapes if one.role == "prefill"),
         ]
         return next((share for share in known if share is not None), None)
 
@@ -180,7 +181,7 @@ class Loads:
         alike = (one for one in leading(self.logged.servers) if same_server(point, one))
         return tuple(replace(server, main=None) for server in alike)[:1]
 
-    def _scrape_at(self, point: Point | None) -> ScrapeWindow | None:
+    def _scrape_at(self, point: Point | None) -> Load | None:
         decoding = (one for one in self.logged.scrapes if one.role != "prefill")
         return self.scrapes.get(point) if point else next(decoding, None)
 
@@ -194,16 +195,18 @@ class Loads:
         role = server.role if server else settings.role
         reply = reply or next((one for one in self.replies if one.settings.role == role), None)
         scrape = self._scrape_at(point) if first else None
-        ranks = sum(one.ranks for one in up if one.role == role) or (scrape.ranks if scrape else 1)
+        ranks = sum(one.ranks for one in up if one.role == role) or (
+            scrape.schedulers if scrape else 1
+        )
         schedulers = schedulers_of(point or self.operating, settings, ranks)
         limits = limits_of(settings, self.setup, schedulers, server, reply, scrape)
         episode = _timed(server, first)
         sweep = self.sweep_of(point)
         if point and point.load_factor:
             point, sweep = point.at_its_busiest(None), ()
-        activity = from_point(point, sweep, limits) if point else Activity()
+        activity = from_point(point, sweep, limits) if point else Load()
         if server and episode:
-            activity = with_split(from_log(server, episode), episode.whole, activity, limits)
+            activity = with_split(from_log(server, episode), activity, limits)
         elif scrape:
             own = len(sweep) <= 1 or bool(point and (point.counted or began_with(scrape, point)))
             activity = with_gauges(activity, scrape, limits, alone=own)
@@ -220,7 +223,7 @@ class Loads:
 
 
 def _timed(server: Server | None, first: bool) -> Episode | None:
-    if not (server and (episode := server.main)) or (first and not episode.whole.tokens):
+    if not (server and (episode := server.main)) or (first and not episode.whole.total_tokens):
         return None  # Too few lines to time.
     return judged(episode)
 
@@ -233,9 +236,10 @@ def judged(episode: Episode) -> Episode:
 def within_run(episode: Episode, point: Point) -> Episode:
     """Where the episode outlasts the benchmark's run, the extra idle time is not the run's."""
     whole = episode.whole
-    outside = min(whole.shares.no_demand, 1 - (point.run_s or whole.seconds) / whole.seconds)
+    outside = min(whole.idle_share, 1 - (point.run_s or whole.duration_s) / whole.duration_s)
     if not 0 < outside < 1:
         return episode
-    shares = asdict(whole.shares) | {"no_demand": whole.shares.no_demand - outside}
-    inside = TimeShares(**{name: share / (1 - outside) for name, share in shares.items()})
-    return replace(episode, whole=replace(whole, shares=inside))
+    busy = ("prefill_share", "decode_share", "on_graph_share", "off_graph_share")
+    shares = {name: getattr(whole, name) / (1 - outside) for name in busy}
+    idle = (whole.idle_share - outside) / (1 - outside)
+    return replace(episode, whole=replace(whole, **shares, idle_share=idle))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from audit_lib.evidence.server_info import ServerInfo
-from audit_lib.measure.serving import ScrapeWindow, Server
+from audit_lib.measure.serving import Load, Server
 from audit_lib.measure.setup import Setup
 from audit_lib.model.recipes.graph_sizes import alignment
 from audit_lib.model.settings import ServerSettings
@@ -29,12 +29,12 @@ def limits_of(
     schedulers: int,
     server: Server | None,
     reply: ServerInfo | None,
-    scrape: ScrapeWindow | None,
+    scrape: Load | None,
 ) -> Limits:
     """What the server reported wins over what its settings ask for."""
     known = setup.server(settings.role)
     cap = (server and server.max_running_requests) or (reply and reply.max_running_requests)
-    cap = cap or (scrape and scrape.plateau) or settings.cap_per_rank
+    cap = cap or (scrape and scrape.cap) or settings.cap_per_rank
     pools = (
         reply.kv_pool_tokens if reply else None,
         server.startup.kv_pool_tokens if server else None,

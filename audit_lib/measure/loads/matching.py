@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from audit_lib.measure.points import Point
 from audit_lib.measure.points.alike import changed_settings
-from audit_lib.measure.serving import Episode, ScrapeWindow, Server
+from audit_lib.measure.serving import Episode, Load, Server
 from audit_lib.measure.serving.episodes import WARM_IS_ENOUGH
 from audit_lib.measure.serving.together import leading
 from audit_lib.model.settings import ServerSettings
@@ -53,12 +53,12 @@ def match_episodes(points: Sequence[Point], servers: Sequence[Server]) -> dict[P
 
 def _best_first(point: Point, scored: list[tuple[float, Seen]]) -> list[Seen]:
     """A brief tail of a run fits its load as well as the run itself, and says much less."""
-    most = max(episode.whole.tokens for _, (_, episode) in scored)
+    most = max(episode.whole.total_tokens for _, (_, episode) in scored)
 
     def rank(gap: float, episode: Episode) -> tuple[bool, float, float]:
-        whole_run = _ratio(episode.whole.seconds, point.run_s or 0) <= _SAME_LENGTH_OF_RUN
-        brief = episode.whole.tokens < WARM_IS_ENOUGH * most and not whole_run
-        return brief, round(gap, 1), -episode.whole.tokens
+        whole_run = _ratio(episode.whole.duration_s, point.run_s or 0) <= _SAME_LENGTH_OF_RUN
+        brief = episode.whole.total_tokens < WARM_IS_ENOUGH * most and not whole_run
+        return brief, round(gap, 1), -episode.whole.total_tokens
 
     return [seen for _, seen in sorted(scored, key=lambda one: rank(one[0], one[1][1]))]
 
@@ -83,7 +83,7 @@ def _mismatch(point: Point, server: Server, episode: Episode, beside: Sequence[S
     gap = _OTHER_WARMTH * (point.cold != (episode.kind == "cold"))
     if point.server and changed_settings(point.server.settings, server.settings):
         gap += _OTHER_SETTINGS
-    length_gap = _ratio(load.seconds, run_s) if run_s else 1
+    length_gap = _ratio(load.duration_s, run_s) if run_s else 1
     gap += math.log(min(length_gap, 2))
     if run_s and any(load.overlap_s(at, at + run_s) > run_s / 2 for at in point.starts_s):
         return gap + _SAME_TIME
@@ -108,7 +108,7 @@ def _load_ratio(point: Point, server: Server, episode: Episode, beside: Sequence
     schedulers = schedulers_of(point, settings, sum(one.ranks for one in beside) or server.ranks)
     least = requests * server.ranks / schedulers
     most = least * max(1, len(beside))
-    held = episode.steady.concurrency, episode.whole.peak_concurrency
+    held = episode.steady.in_flight, episode.whole.peak_in_flight
     return min(_ratio(one, min(max(one, least), most)) for one in held)
 
 
@@ -120,9 +120,7 @@ def _same_mix(point: Point, inputs: float | None, outputs: float | None) -> bool
     return _ratio(inputs / outputs, mix) <= _SAME_MIX
 
 
-def match_scrapes(
-    points: Sequence[Point], scrapes: Sequence[ScrapeWindow]
-) -> Mapping[Point, ScrapeWindow]:
+def match_scrapes(points: Sequence[Point], scrapes: Sequence[Load]) -> Mapping[Point, Load]:
     """The window that a point's own run lay in; without clocks, the one nearest it in tokens.
 
     One window may cover a whole sweep. Production traffic is judged at its busiest window.
@@ -145,14 +143,16 @@ def match_scrapes(
     return found
 
 
-def _may_cover(scrape: ScrapeWindow, point: Point) -> bool:
+def _may_cover(scrape: Load, point: Point) -> bool:
     """A log's clock may be in any time zone, so only a client's or a scrape's times are held
     against a scrape's."""
     start_s, run_s = scrape.start_s, point.run_s
-    if start_s and scrape.seconds and run_s and point.starts_s and point.origin != "log":
-        return any(at < start_s + scrape.seconds and start_s < at + run_s for at in point.starts_s)
+    if start_s and scrape.duration_s and run_s and point.starts_s and point.origin != "log":
+        return any(
+            at < start_s + scrape.duration_s and start_s < at + run_s for at in point.starts_s
+        )
     return scrape.since_start or _same_mix(point, scrape.prompt_tokens, scrape.output_tokens)
 
 
-def began_with(scrape: ScrapeWindow, point: Point) -> bool:
-    return any(abs((scrape.start_s or 0) - start_s) < _SAME_START_S for start_s in point.starts_s)
+def began_with(scrape: Load, point: Point) -> bool:
+    return any(abs(scrape.start_s - start_s) < _SAME_START_S for start_s in point.starts_s)

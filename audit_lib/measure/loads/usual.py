@@ -2,8 +2,8 @@
 
 import polars as pl
 
-from audit_lib.measure.loads.activity import Activity
 from audit_lib.measure.loads.joined import Loads
+from audit_lib.measure.serving import Load
 from audit_lib.measure.usual import BENCHMARKS, STEPS, UsualLoad
 
 
@@ -15,9 +15,9 @@ def usual_load(loads: Loads) -> UsualLoad:
         for phase in ("decode", "prefill")
     )
     # What follows from a benchmark alone is no evidence of what the scheduler did.
-    seen = now.activity if logs or now.scrape else Activity()
+    seen = now.activity if logs or now.scrape else Load()
     steps = [
-        (step.batch, step.on_graph, step.step_ms, step.seconds)
+        (step.batch, step.graph, step.step_ms, step.seconds)
         for episode in (server.episodes if server else ())
         if episode.kind != "warmup"
         for step in episode.whole.steps
@@ -33,10 +33,10 @@ def usual_load(loads: Loads) -> UsualLoad:
         concurrency=(point and point.concurrency) or loads.targets.concurrency,
         prompt_tokens=point.mean_input_tokens if point else None,
         batch=seen.batch,
-        queue=seen.waiting,
-        kv_usage=decode.kv_usage if decode else seen.kv_usage,
+        queue=seen.queue,
+        kv_usage=decode.kv_share if decode else seen.kv_share,
         cache_hit=loads.cache_hit if logs or now.scrape else None,
-        context_tokens=decode.context_tokens if decode else None,
+        context_tokens=decode.request_tokens if decode else None,
         tokens_per_prefill=prefill.tokens_per_prefill if prefill else None,
         steps=pl.DataFrame(steps, STEPS, orient="row"),
         benchmarks=pl.DataFrame(benchmarks, BENCHMARKS, orient="row"),

@@ -27,14 +27,14 @@ def _from_episode(main: Server, episode: Episode, logged: Sequence[Server], vari
     requests = _rate(prefillers, "requests_per_s")
     timed = episode.steady if main.production else load
     per_token_ms = None
-    if timed.step_ms and timed.shares.decode:
-        with_pauses = 1 + timed.prefill_stall_share / timed.shares.decode
-        per_token_ms = timed.step_ms * with_pauses / (timed.accept_length or 1)
+    if timed.token_ms and timed.decode_share:
+        with_pauses = 1 + timed.prefill_stall_share / timed.decode_share
+        per_token_ms = timed.token_ms * with_pauses
     notes = []
     if factor := _load_factor(episode) if main.production else None:
         notes.append(
             f"The log is read as production traffic, so the cost includes its quiet hours. In its "
-            f"busiest {timed.seconds / 60:.0f} minutes a token costs {percent(factor)} of that, "
+            f"busiest {timed.duration_s / 60:.0f} minutes a token costs {percent(factor)} of that, "
             "and we quote their latencies. If it was a test, add the benchmark's results."
         )
     if not (decoders and prefillers):
@@ -50,16 +50,18 @@ def _from_episode(main: Server, episode: Episode, logged: Sequence[Server], vari
         files=tuple(file for server in servers for file in server.files),
         settings=main.settings,
         achieved_concurrency=sum(
-            one.main.steady.concurrency for one in servers if one.main and one.role == main.role
+            one.main.steady.in_flight for one in servers if one.main and one.role == main.role
         ),
         starts_s=(load.start_s,),
         preferred=episode is main.main,
         cold=episode.kind != "warm",
         notes=tuple(notes),
-        duration_s=load.seconds,
+        duration_s=load.duration_s,
         mean_input_tokens=inputs / requests if inputs and requests else None,
         mean_output_tokens=outputs / requests if outputs and requests else None,
-        cache_hit_share=next((one.main.whole.cache_hit for one in prefillers if one.main), None),
+        cache_hit_share=next(
+            (one.main.whole.cache_hit_share for one in prefillers if one.main), None
+        ),
         accept_length=load.accept_length,
         input_tokens_per_s=inputs,
         output_tokens_per_s=outputs,

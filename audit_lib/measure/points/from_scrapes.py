@@ -9,7 +9,7 @@ from audit_lib.measure.history import History
 from audit_lib.measure.history.remarks import length, moment
 from audit_lib.measure.history.streams import WORDS
 from audit_lib.measure.points.point import Point
-from audit_lib.measure.serving import ScrapeWindow
+from audit_lib.measure.serving import Load
 
 
 def points_from_history(history: History | None, variant: str) -> list[Point]:
@@ -23,11 +23,11 @@ def points_from_history(history: History | None, variant: str) -> list[Point]:
     factor = min(1, ratio(getattr(overall, rate), getattr(busiest, rate)) or 1)
     note = WORDS(
         "point.overall",
-        length=length(overall.seconds or 0),
-        since=f" {WORDS('point.since', when=moment(history, overall.start_s or 0))}"
+        length=length(overall.duration_s),
+        since=f" {WORDS('point.since', when=moment(history, overall.start_s))}"
         * bool(history.shift),
         period=history.period,
-        when=moment(history, busiest.start_s or 0),
+        when=moment(history, busiest.start_s),
         factor=factor if len(history.periods) > 1 else None,
     )
     whole = replace(
@@ -35,8 +35,8 @@ def points_from_history(history: History | None, variant: str) -> list[Point]:
         preferred=True,
         load_factor=factor,
         notes=(note,) if note else (),
-        starts_s=(overall.start_s or 0,),
-        duration_s=overall.seconds,
+        starts_s=(overall.start_s,),
+        duration_s=overall.duration_s,
         requests=round(overall.requests or 0) or None,
         input_tokens_per_s=overall.input_tokens_per_s,
         output_tokens_per_s=overall.output_tokens_per_s,
@@ -44,7 +44,7 @@ def points_from_history(history: History | None, variant: str) -> list[Point]:
     return [*(replace(_point(one, variant), starts_s=()) for one in history.lighter), whole]
 
 
-def points_from_scrapes(scrapes: Sequence[ScrapeWindow], variant: str) -> list[Point]:
+def points_from_scrapes(scrapes: Sequence[Load], variant: str) -> list[Point]:
     """One point for the servers' counters together. A lone scrape has no window, so no point."""
     windows = [w for w in scrapes if not w.since_start and w.output_tokens]
     if not windows:
@@ -66,7 +66,7 @@ def points_from_scrapes(scrapes: Sequence[ScrapeWindow], variant: str) -> list[P
     ]
 
 
-def _point(window: ScrapeWindow, variant: str) -> Point:
+def _point(window: Load, variant: str) -> Point:
     """The server's time between tokens includes prefill's pauses, so its mean is the TPOT."""
     by_little = ratio(window.running and 1000 * window.running, window.output_tokens_per_s)
     return Point(
@@ -75,13 +75,13 @@ def _point(window: ScrapeWindow, variant: str) -> Point:
         origin="metrics",
         files=window.files,
         counted=window,
-        achieved_concurrency=window.running and window.running + (window.queue or 0),
+        achieved_concurrency=window.running and window.in_flight,
         starts_s=(window.start_s,) if window.start_s else (),
-        duration_s=window.seconds,
+        duration_s=window.duration_s or None,
         requests=round(window.requests or 0) or None,
-        mean_input_tokens=window.per_request(window.prompt_tokens),
-        mean_output_tokens=window.per_request(window.output_tokens),
-        cache_hit_share=window.cache_hit,
+        mean_input_tokens=window.mean_input_tokens,
+        mean_output_tokens=window.mean_output_tokens,
+        cache_hit_share=window.cache_hit_share,
         accept_length=window.accept_length,
         input_tokens_per_s=window.input_tokens_per_s,
         output_tokens_per_s=window.output_tokens_per_s,
@@ -92,12 +92,12 @@ def _point(window: ScrapeWindow, variant: str) -> Point:
     )
 
 
-def _seconds(windows: Sequence[ScrapeWindow]) -> float | None:
+def _seconds(windows: Sequence[Load]) -> float | None:
     """The time that any of them covers: replicas overlap, and the lives of one server do not."""
-    if not all(window.seconds for window in windows):
+    if not all(window.duration_s for window in windows):
         return None
     covered = reached = 0.0
-    for start, seconds in sorted((one.start_s or 0, one.seconds or 0) for one in windows):
+    for start, seconds in sorted((one.start_s, one.duration_s) for one in windows):
         covered += max(0, start + seconds - max(start, reached))
         reached = max(reached, start + seconds)
     return covered

@@ -6,7 +6,7 @@ from typing import Literal, Self
 from audit_lib import units
 from audit_lib.evidence.benchmark import Run
 from audit_lib.measure.history.remarks import length
-from audit_lib.measure.serving import ScrapeWindow
+from audit_lib.measure.serving import Load
 from audit_lib.model.settings import ServerSettings
 
 Tokens = Literal["output", "input"]
@@ -44,7 +44,7 @@ class Point(Run):
     cache_hit_share: float | None = None
     load_factor: float | None = None
     """Of production traffic: its mean throughput over that of its busiest stretch."""
-    counted: ScrapeWindow | None = None
+    counted: Load | None = None
     """The counters that it was made from. Of production traffic, those of its busiest stretch."""
     samples: tuple[float, ...] = ()
     """Throughput in each repeat, or else in each block of the one run, over the point's own."""

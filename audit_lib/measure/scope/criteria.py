@@ -130,7 +130,7 @@ def _kv_free(measured: Measurements) -> tuple[float | None, str | None]:
         usage
         for server in measured.serving.servers
         for episode in server.episodes
-        for usage in (episode.whole.peak_kv_usage, episode.whole.peak_other_pool_usage)
+        for usage in (episode.whole.peak_kv_share, episode.whole.peak_other_pool_share)
         if usage is not None and episode.kind != "warmup"
     ]
     if not peaks:

@@ -11,32 +11,12 @@ from audit_lib.evidence.server_info import ServerInfo
 from audit_lib.evidence.server_log import ServerLog
 from audit_lib.measure.serving.episodes import measure_server
 from audit_lib.measure.serving.joining import join_logs
-from audit_lib.measure.serving.results import (
-    DeviceUse,
-    Episode,
-    GpuUse,
-    Load,
-    ScrapeWindow,
-    Server,
-    Serving,
-    StepTime,
-    TimeShares,
-)
+from audit_lib.measure.serving.load import Load
+from audit_lib.measure.serving.results import DeviceUse, Episode, GpuUse, Server, Serving
 from audit_lib.measure.serving.scrapes import measure_scrapes
 from audit_lib.measure.serving.together import leading, together
 
-__all__ = [
-    "DeviceUse",
-    "Episode",
-    "GpuUse",
-    "Load",
-    "ScrapeWindow",
-    "Server",
-    "Serving",
-    "StepTime",
-    "TimeShares",
-    "serving_from",
-]
+__all__ = ["DeviceUse", "Episode", "GpuUse", "Load", "Server", "Serving", "serving_from"]
 
 
 def serving_from(evidence: Evidence) -> Serving:
@@ -56,7 +36,7 @@ def serving_from(evidence: Evidence) -> Serving:
 
 
 def _work(server: Server) -> float:
-    return server.overall.tokens if server.overall else 0
+    return server.overall.total_tokens if server.overall else 0
 
 
 def _named(servers: Sequence[Server]) -> tuple[Server, ...]:

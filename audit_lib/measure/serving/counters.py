@@ -54,7 +54,6 @@ def counted(gains: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
             eager_passes=total("cuda_graph_passes_total", "mode=decode_none").fill_null(0),
             decoded=total("realtime_tokens_total", "mode=decode"),
             accept_length=1 + over(*drafts),
-            balancedness=over(total("eplb_balancedness_sum"), total("eplb_balancedness_count")),
             **{
                 f"{key}_mean_ms": 1000 * over(total(f"{name}_sum"), total(f"{name}_count"))
                 for key, name in LATENCIES.items()
@@ -62,7 +61,7 @@ def counted(gains: pl.DataFrame, by: Sequence[str]) -> pl.DataFrame:
         )
     )
     sums = sums.with_columns(
-        cache_hit=over("cached_tokens", "prompt_tokens"),
+        cache_hit_share=over("cached_tokens", "prompt_tokens"),
         structured_share=over("structured", "requests"),
         off_graph_pass_share=over("eager_passes", "passes"),
     )

@@ -8,9 +8,10 @@ import polars as pl
 from polars import col
 
 from audit_lib.measure.serving.joining import Joined
-from audit_lib.measure.serving.loads import in_flight, load_between, timeline
-from audit_lib.measure.serving.results import Episode, Load, Server
+from audit_lib.measure.serving.load import Load
+from audit_lib.measure.serving.results import Episode, Server
 from audit_lib.measure.serving.spans import account
+from audit_lib.measure.serving.stretches import in_flight, load_between, timeline
 
 _RAMPED_UP, _DRAINING = 0.5, 0.7
 _LONGEST_RAMP_S = 120
@@ -68,26 +69,26 @@ def measure_server(log: Joined, benchmarked: bool) -> Server:
 
 def _most_telling(episodes: list[Episode]) -> Episode:
     def standing(episode: Episode) -> float:
-        return episode.whole.tokens * (WARM_IS_ENOUGH if episode.kind == "cold" else 1)
+        return episode.whole.total_tokens * (WARM_IS_ENOUGH if episode.kind == "cold" else 1)
 
     most = max(map(standing, episodes))
     largest = [episode for episode in episodes if standing(episode) >= _AS_MUCH_WORK * most]
-    return max(largest, key=lambda episode: episode.steady.concurrency)
+    return max(largest, key=lambda episode: episode.steady.in_flight)
 
 
 def _is_production(episodes: tuple[Episode, ...], flushes: int) -> bool:
     """An hour or more of traffic, in which no one flushes the cache or holds the load fixed."""
     loaded = [episode for episode in episodes if episode.kind != "warmup"]
-    if sum(episode.whole.seconds for episode in loaded) < _LEAST_LOADED_S:
+    if sum(episode.whole.duration_s for episode in loaded) < _LEAST_LOADED_S:
         return False
     start_s, end_s = _extent([episode.whole for episode in loaded])
     held = sum(
-        one.whole.tokens
+        one.whole.total_tokens
         for one in loaded
-        if one.steady.concurrency >= _HELD * max(one.steady.peak_concurrency, _FEWEST_HELD)
+        if one.steady.in_flight >= _HELD * max(one.steady.peak_in_flight, _FEWEST_HELD)
     )
     flushed = flushes >= max(2, len(loaded) / 2)
-    tested = flushed or held > sum(one.whole.tokens for one in loaded) / 2
+    tested = flushed or held > sum(one.whole.total_tokens for one in loaded) / 2
     return end_s - start_s >= _HOUR_S and not tested
 
 
@@ -135,7 +136,7 @@ def _episodes(server: Server, from_start: bool) -> tuple[Episode, ...]:
         if _is_probe(outline, part, server):
             kind = "warmup"
         elif is_first_load:
-            kind, is_first_load = "cold" if whole.seconds < _LONGEST_COLD_S else "warm", False
+            kind, is_first_load = "cold" if whole.duration_s < _LONGEST_COLD_S else "warm", False
         begins, ends = _steady_part(part, start_s, end_s)
         trimmed = (begins, ends) != (start_s, end_s)
         steady = load_between(part, server, begins, ends) if trimmed else whole

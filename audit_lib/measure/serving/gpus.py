@@ -6,7 +6,8 @@ import polars as pl
 from polars import col
 
 from audit_lib.evidence.telemetry import GpuTelemetry
-from audit_lib.measure.serving.results import DeviceUse, GpuUse, Load
+from audit_lib.measure.serving.load import Load
+from audit_lib.measure.serving.results import DeviceUse, GpuUse
 
 _BUSY_PCT = 5
 _FEWEST_SAMPLES = 5
@@ -17,7 +18,7 @@ def measure_gpus(files: Sequence[GpuTelemetry], load: Load | None) -> GpuUse | N
     if not files:
         return None
     samples = _one_table(files)
-    during = col("time_s").is_between(load.start_s, load.start_s + load.seconds) if load else None
+    during = col("time_s").is_between(load.start_s, load.end_s) if load else None
     if during is not None and samples.filter(during)["time_s"].n_unique() >= _FEWEST_SAMPLES:
         window, loaded = "the log's main episode", during
     elif (samples["utilisation_pct"] >= _BUSY_PCT).any():

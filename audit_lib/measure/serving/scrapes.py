@@ -12,7 +12,7 @@ from audit_lib.evidence.benchmark.values import ratio
 from audit_lib.evidence.metrics import COUNTER, Metrics
 from audit_lib.measure.serving.counters import LATENCIES, counted, latency_in, total
 from audit_lib.measure.serving.lives import Life, lives_in, samples_of
-from audit_lib.measure.serving.results import ScrapeWindow
+from audit_lib.measure.serving.load import Load
 
 SCRAPE_NOTES = {
     "lives": "Some /metrics scrapes come from another server, or from after a restart that "
@@ -24,14 +24,10 @@ FULL = 0.9
 """The share of the cap or of the KV pool at which it counts as reached."""
 QUEUED = 0.1
 """Requests count as waiting once they are this share of the batch, and at least one."""
-QUEUES = {
-    "running": "num_running_reqs",
-    "queue": "num_queue_reqs",
-    "grammar_queue": "num_grammar_queue_reqs",
-}
+QUEUES = {"running": "num_running_reqs", "queue": "num_queue_reqs"}
 
 
-def measure_scrapes(files: Sequence[Metrics]) -> tuple[tuple[ScrapeWindow, ...], list[str]]:
+def measure_scrapes(files: Sequence[Metrics]) -> tuple[tuple[Load, ...], list[str]]:
     """A file of many scrapes is a window of its own; files of one are paired with each other."""
     groups = lives_in(files)
     runs, notes = [], []
@@ -46,17 +42,20 @@ def measure_scrapes(files: Sequence[Metrics]) -> tuple[tuple[ScrapeWindow, ...],
     return tuple(windows), notes
 
 
-def window_from(row: Mapping[str, Any], workers: int = 1, **known: Any) -> ScrapeWindow:
+def window_from(row: Mapping[str, Any], workers: int) -> Load:
     """From a row of `counted` with the gauges. `workers` are the processes of a DP rank."""
     derived = {
+        "source": "metrics",
+        "in_flight": row["running"] and row["running"] + (row["queue"] or 0),
+        "queue": ratio(row["queue"], row["schedulers"]),
         **{key: latency_in(row, key) for key in LATENCIES},
         # Every TP rank adds to this one series.
         "evicted_tokens": ratio(row["evicted_tokens"], workers),
         "held_by_rank": tuple(row.get("held_by_rank") or ()),
         "batch": ratio(ratio(row["decoded"], row["accept_length"] or 1), row["passes"]),
     }
-    given = {**row, **derived, **known}
-    return ScrapeWindow(**{f.name: given[f.name] for f in fields(ScrapeWindow) if f.name in given})
+    given = {name: value for name, value in {**row, **derived}.items() if value is not None}
+    return Load(**{one.name: given[one.name] for one in fields(Load) if one.name in given})
 
 
 def _runs(life: Life) -> list[Life]:
@@ -70,7 +69,7 @@ def _runs(life: Life) -> list[Life]:
     return [run for run in runs if len(run) > 1] or runs[-1:]
 
 
-def _windows(runs: Sequence[Life]) -> list[ScrapeWindow]:
+def _windows(runs: Sequence[Life]) -> list[Load]:
     if not runs:
         return []
     samples = samples_of(runs).with_columns(last=col("place").max().over("life"))
@@ -79,19 +78,18 @@ def _windows(runs: Sequence[Life]) -> list[ScrapeWindow]:
     return [_window(runs[row["life"]], row) for row in figures.sort("life").to_dicts()]
 
 
-def _window(run: Life, row: Mapping[str, Any]) -> ScrapeWindow:
+def _window(run: Life, row: Mapping[str, Any]) -> Load:
     first, last = run[0], run[-1]
-    return window_from(
-        row,
-        last.file.workers,
-        files=tuple(dict.fromkeys(scrape.file.file for scrape in run)),
-        engine=last.file.engine,
-        role=last.marks["role"],
-        since_start=len(run) == 1,
-        scrapes=len(run),
-        start_s=first.time_s,
-        seconds=(last.time_s - first.time_s or None) if last.time_s and first.time_s else None,
-    )
+    known = {
+        "files": tuple(dict.fromkeys(scrape.file.file for scrape in run)),
+        "engine": last.file.engine,
+        "role": last.marks["role"],
+        "since_start": len(run) == 1,
+        "scrapes": len(run),
+        "start_s": first.time_s,
+        "duration_s": last.time_s - first.time_s if last.time_s and first.time_s else 0,
+    }
+    return window_from({**row, **known}, last.file.workers)
 
 
 def _gains(samples: pl.DataFrame) -> pl.DataFrame:
@@ -112,10 +110,10 @@ def _gauges(samples: pl.DataFrame) -> pl.DataFrame:
 
     scrapes = samples.group_by("life", "place", "last").agg(
         **{key: total(name) for key, name in QUEUES.items()},
-        kv_usage=col("value").filter(col("name") == "token_usage").mean(),
+        kv_share=col("value").filter(col("name") == "token_usage").mean(),
         accepted=in_use("spec_accept_length"),
         kv_pool_tokens=in_use("max_total_num_tokens"),
-        ranks=col("rank").filter(col("name") == QUEUES["running"]).n_unique().clip(1),
+        schedulers=col("rank").filter(col("name") == QUEUES["running"]).n_unique().clip(1),
     )
     later = (col("place") > 0) | (col("last") == 0)
     busy = (col("running") > 0) | (col("queue").fill_null(0) > 0)  # A prefill server runs none.
@@ -129,9 +127,9 @@ def _gauges(samples: pl.DataFrame) -> pl.DataFrame:
         .agg(held_by_rank=col("held").sort_by("rank"))
     )
     means = scrapes.group_by("life").agg(
-        col(*QUEUES, "kv_usage").filter(loaded).mean(),
+        col(*QUEUES, "kv_share").filter(loaded).mean(),
         col("accepted").filter(later).mean(),
-        col("kv_pool_tokens", "ranks").sort_by("place").last(),
+        col("kv_pool_tokens", "schedulers").sort_by("place").last(),
         loaded_scrapes=loaded.sum(),
     )
     return means.join(ranks, "life", "left")

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from audit_lib.measure.serving.loads import load_between
 from audit_lib.measure.serving.results import Episode, Server
+from audit_lib.measure.serving.stretches import load_between
 
 _STARTED_TOGETHER_S = 900
 _FATAL = ("crash", "out_of_memory")

@@ -102,7 +102,7 @@ def _cache_tokens(loads: Loads, runs: Sequence[LoadRun]) -> int | None:
             (i.settings.role, i.kv_pool_tokens, i.settings.attn_dp * i.settings.replicas)
             for i in infos
         ),
-        *((window.role, window.kv_pool_tokens, window.ranks) for window in serving.scrapes),
+        *((window.role, window.kv_pool_tokens, window.schedulers) for window in serving.scrapes),
     ]
     sizes = (round(tokens * ranks) for role, tokens, ranks in pools if tokens and role != "decode")
     return next(sizes, None)

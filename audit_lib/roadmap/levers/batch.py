@@ -90,7 +90,7 @@ def _at_load(move: Move, state: State, load: float | None) -> Move:
 def kv_pool(case: Case, state: State) -> Advice:
     facts, now, settings = case.facts, state.prediction, case.running(state)
     full = case.shows("pool_full", least=0.03) or case.points_to("kv_pool")
-    seen_roomy = not state.moves and (facts.activity.kv_usage or 1) < _HALF_FULL
+    seen_roomy = not state.moves and (facts.activity.peak_kv_share or 1) < _HALF_FULL
     modelled = now and now.held_by == "kv_pool" and not seen_roomy
     if not (full or modelled) or facts.noticed("out_of_memory"):
         return

@@ -116,7 +116,7 @@ class Case:
 
     def _usual_values(self, state: State) -> dict[str, object]:
         now, activity = state.prediction, self.facts.activity
-        shares = {"prefill": activity.prefill, "decode": activity.decode}
+        shares = {"prefill": activity.prefill_share, "decode": activity.decode_share}
         if now and not activity.timed:
             shares = {phase: phase_share(state, phase) for phase in ("prefill", "decode")}
         batch = activity.batch or (now and now.batch)

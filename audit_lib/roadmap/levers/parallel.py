@@ -111,7 +111,7 @@ def all_to_all(case: Case, state: State) -> Advice:
     edit = recipes.all_to_all(state.deployment, case.role)
     for advice in case.offer("all_to_all", state, case.with_room(state, edit)):
         # Without it every layer gathers all tokens on all GPUs, which large passes pay most for.
-        gathers = case.shows("exposed_transfer") or activity.prefill >= 0.5
+        gathers = case.shows("exposed_transfer") or activity.prefill_share >= 0.5
         yield replace(advice, warranted=bool(gathers)) if isinstance(advice, Move) else advice
 
 

@@ -78,7 +78,7 @@ def prefix_cache(case: Case, state: State) -> Advice:
     if facts.ideal_hit is not None and facts.ideal_hit < 0.1:
         yield case.refusal("prefix_cache", "unshared", ideal=percent(facts.ideal_hit))
         return
-    heavy = facts.activity.prefill >= _HEAVY and not _random(facts)
+    heavy = facts.activity.prefill_share >= _HEAVY and not _random(facts)
     if facts.ideal_hit is not None or heavy or "no_prefix_cache" in case.symptoms:
         edit = recipes.prefix_cache(state.deployment, case.role)
         yield from _more_hits(case, "prefix_cache", state, edit)
@@ -98,7 +98,7 @@ def prefix_routing(case: Case, state: State) -> Advice:
         return
     if facts.limits.schedulers > 1:
         yield from _more_hits(case, "prefix_routing", state, None)
-    elif facts.activity.waiting and facts.settings.word("schedule_policy") != "lpm":
+    elif facts.activity.queue and facts.settings.word("schedule_policy") != "lpm":
         edit = recipes.flags(state.deployment, case.role, {"--schedule-policy": "lpm"})
         yield from _more_hits(case, "prefix_routing.one_rank", state, edit)
 
@@ -111,7 +111,7 @@ def hicache(case: Case, state: State) -> Advice:
 
 def mixed_chunk(case: Case, state: State) -> Advice:
     facts = case.facts
-    paused = facts.steady and max(facts.steady.prefill_stall_share, facts.activity.prefill)
+    paused = facts.steady and max(facts.steady.prefill_stall_share, facts.activity.prefill_share)
     pauses = (paused and paused >= _PAUSES) or case.points_to("mixed_chunk")
     if case.role == "unified" and pauses and not case.prefill_only:
         yield from case.offer(

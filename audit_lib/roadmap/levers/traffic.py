@@ -22,7 +22,7 @@ def pool_traffic(case: Case, state: State) -> Advice:
         return
     if not (case.binding == "underload" or facts.fleet):
         return
-    if facts.activity.idle >= _MOSTLY_IDLE:
+    if facts.activity.idle_share >= _MOSTLY_IDLE:
         lever = "pool_traffic" if case.role == "unified" else "pool_traffic.one_pool"
         move = case.move(lever, state, None, factor=2)
         yield replace(move, known=_IDLE_FILLED.times(facts.weight))
@@ -76,7 +76,7 @@ def pd_separation(case: Case, state: State) -> Advice:
     facts, steady = case.facts, case.facts.steady
     if case.role != "unified" or not case.shows(*WORDS["pd_separation"]["symptoms"]):
         return
-    paused = steady.prefill_stall_share if steady and facts.activity.decode >= 0.1 else 0
+    paused = steady.prefill_stall_share if steady and facts.activity.decode_share >= 0.1 else 0
     if paused < _CONTENDED or not misses_tpot(facts):
         yield case.refusal("pd_separation", "no_need")
     else:

@@ -40,7 +40,7 @@ def values(facts: Facts) -> dict[str, Any]:
         "more_slots": slots and 2 * slots,
         "state_ratio": None if slots else _state_ratio(facts),
         "mostly_dispatch": _mostly_dispatch(facts),
-        "mostly_decode": facts.role != "prefill" and facts.activity.prefill < 0.5,
+        "mostly_decode": facts.role != "prefill" and facts.activity.prefill_share < 0.5,
     }
 
 
@@ -48,7 +48,7 @@ def _state_ratio(facts: Facts) -> float | None:
     """The split of memory at which the state pool and the KV cache would fill together."""
     ratio = facts.settings.args.get("mamba_full_memory_ratio")
     ratio = ratio if isinstance(ratio, int | float) and ratio > 0 else Pool.state_ratio
-    state, usage = ratio / (1 + ratio), facts.activity.kv_usage or 0.5
+    state, usage = ratio / (1 + ratio), facts.activity.peak_kv_share or 0.5
     growth = min(2, _FULLEST / (state + usage * (1 - state)))
     return round(growth * state / (1 - growth * state), 1) if growth >= _WORTH_GROWING else None
 

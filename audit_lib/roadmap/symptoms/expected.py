@@ -106,5 +106,6 @@ def _phase_share(facts: Facts, ledger: Ledger, phase: Phase) -> float:
     if not ledger.parts:
         return usual_share(facts, phase)
     prefills = facts.role == "prefill" or bool(facts.point and facts.point.tokens == "input")
-    rest = activity.unexplained * (prefills == (phase == "prefill"))
-    return facts.weight * ((activity.prefill if phase == "prefill" else activity.decode) + rest)
+    rest = activity.unexplained_share * (prefills == (phase == "prefill"))
+    share = activity.prefill_share if phase == "prefill" else activity.decode_share
+    return facts.weight * (share + rest)

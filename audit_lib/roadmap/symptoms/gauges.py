@@ -60,7 +60,7 @@ def waiting_for_prefill(facts: Facts, ledger: Ledger) -> Iterator[Symptom]:
         queues = history.workers.filter(role="prefill")["queue"].drop_nulls().to_list()
     else:
         scrapes = (one for one in facts.measured.serving.scrapes if one.role == "prefill")
-        queues = [one.queue / one.ranks for one in scrapes if one.queue for _ in range(one.ranks)]
+        queues = [one.queue for one in scrapes if one.queue for _ in range(one.schedulers)]
     running = sum(map(sum, _held(facts, "decode")))
     if queues and statistics.mean(queues) >= 1:
         figures = {"queued": sum(queues), "running": running}

@@ -170,7 +170,7 @@ def slow_clocks(facts: Facts, ledger: Ledger) -> Iterator[Symptom]:
     worst = slow.sort("pace").row(0, named=True)
     figures = worst | {"slow": slow.height, "devices": devices.height, "hot": worst["hot"] or None}
     figures["capped"] = worst["capped"] if worst["capped"] > worst["hot"] else None
-    span = _FOLLOWS_CLOCK.times((1 - worst["pace"]) * (1 - facts.activity.idle))
+    span = _FOLLOWS_CLOCK.times((1 - worst["pace"]) * (1 - facts.activity.idle_share))
     level: Level = "medium" if worst["clock"] else "low"
     fields = {"span": span, "settle": captures.named("clocks")}
     yield symptom("slow_clocks", facts, span.expected, level, figures, **fields)

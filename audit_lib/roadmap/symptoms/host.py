@@ -36,7 +36,7 @@ def starved_load(facts: Facts, ledger: Ledger) -> Iterator[Symptom]:
     offered, held = point.concurrency or 0, point.achieved_concurrency
     unqueued = facts.steady and facts.steady.queued_share <= MATERIAL and point.origin != "log"
     if facts.steady and unqueued and point.tokens == "output" and facts.role == "unified":
-        seen = sum(one.steady.concurrency for one in facts.workers if one.steady)
+        seen = sum(one.steady.in_flight for one in facts.workers if one.steady)
         held = seen if seen < _STARVED_IN_LOG * offered else held
     closed_loop = (point.requests or 0) >= offered and not point.request_rate
     starved = held and closed_loop and held < _STARVED * offered
@@ -50,7 +50,7 @@ def off_graph(facts: Facts, ledger: Ledger) -> Iterator[Symptom]:
     activity, graphs = facts.activity, facts.limits.graphs
     passes = facts.scrape and not activity.timed and facts.scrape.off_graph_pass_share
     passes = passes if passes and facts.settings.device != "cpu" else None
-    share = passes * _EAGER_LOSS if passes else activity.off_graph
+    share = passes * _EAGER_LOSS if passes else activity.off_graph_share
     if share < MATERIAL:
         return
     loss, seen = batching.off_graph_loss(facts), bool(traced.parts_of(facts, "decode"))
@@ -75,8 +75,8 @@ def off_graph(facts: Facts, ledger: Ledger) -> Iterator[Symptom]:
         "logged": activity.source == "log",
     }
     if loss and outside and inside:
-        figures |= {"ms": outside.ms, "batch": outside.batch}
-        figures |= {"graph_ms": inside.ms, "graph_batch": inside.batch}
+        figures |= {"ms": outside.step_ms, "batch": outside.batch}
+        figures |= {"graph_ms": inside.step_ms, "graph_batch": inside.batch}
     level: Level = "high" if loss and activity.source == "log" else "medium"
     weight = facts.weight * loss if loss else assumed
     fix = ("cuda_graph_batch",) if too_large else ("cuda_graphs",)
@@ -99,7 +99,7 @@ def _eager_loss(facts: Facts) -> float:
     """Of a step outside graphs: by the model's step inside one, where it knows the hardware."""
     today, step = today_of(facts.measured), facts.activity.usual_step(on_graph=False)
     inside = today.step_ms(step.batch) if today and step and facts.pool else None
-    return max(0, 1 - inside / step.ms) if inside and step else _EAGER_LOSS
+    return max(0, 1 - inside / step.step_ms) if inside and step else _EAGER_LOSS
 
 
 def slow_output(facts: Facts, ledger: Ledger) -> Iterator[Symptom]:
@@ -118,7 +118,7 @@ def host_gaps(facts: Facts, ledger: Ledger) -> Iterator[Symptom]:
         phase: ledger.share("host", phase)
         for phase in facts.phases
         if traced.parts_of(facts, phase)
-        and not (phase == "decode" and facts.activity.off_graph >= MATERIAL)
+        and not (phase == "decode" and facts.activity.off_graph_share >= MATERIAL)
     }
     if not any(shares.values()) or not facts.timeline:
         return
@@ -180,7 +180,7 @@ def stalls(facts: Facts, ledger: Ledger) -> Iterator[Symptom]:
         .filter(col("times") >= _STALLED)
     )
     lost = windows.select((col("busy_s") * (1 - 1 / col("times"))).sum()).item()
-    if facts.episode and (share := lost / facts.episode.whole.seconds) >= NOTICEABLE:
+    if facts.episode and (share := lost / facts.episode.whole.duration_s) >= NOTICEABLE:
         figures = {"stalls": windows.height, "seconds": lost, "share": share}
         settle = captures.named("garbage_log")
         yield symptom("stalls", facts, facts.weight * share, "low", figures, settle=settle)
@@ -191,6 +191,7 @@ def slow_grammar(facts: Facts, ledger: Ledger) -> Iterator[Symptom]:
     if facts.role == "prefill" or not (cost and cost.beyond_noise):
         return
     if cost.tpot_ms > _SLOWER_WITH_SCHEMA * cost.plain_tpot_ms:
-        weight = facts.weight * facts.activity.decode * (1 - cost.plain_tpot_ms / cost.tpot_ms)
+        decode = facts.weight * facts.activity.decode_share
+        weight = decode * (1 - cost.plain_tpot_ms / cost.tpot_ms)
         figures = {"ms": cost.tpot_ms, "plain_ms": cost.plain_tpot_ms}
         yield symptom("slow_grammar", facts, weight, "medium", figures)

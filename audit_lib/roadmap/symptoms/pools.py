@@ -44,14 +44,14 @@ def _total(pool: Facts | None, figure: str) -> float:
 
 
 def _idle(pool: Facts) -> float:
-    return sum(one.activity.idle * one.weight for one in pool.workers) / pool.weight
+    return sum(one.activity.idle_share * one.weight for one in pool.workers) / pool.weight
 
 
 def _own_limit(decode: Facts) -> str | None:
     """The limit that decode's running requests meet. Memory held for later ones is not theirs."""
     limit = batching.limit_met(decode)
     load = decode.steady
-    held = load and (load.prealloc_usage or 0) >= _HELD_FOR_OTHERS * (load.kv_usage or 1)
+    held = load and (load.prealloc_share or 0) >= _HELD_FOR_OTHERS * (load.kv_share or 1)
     return None if limit == "pool" and held else limit
 
 
@@ -89,7 +89,7 @@ def _unbalanced(prefill: Facts, decode: Facts) -> Iterator[Symptom]:
     figures = {"busy": 1 - idle, "idle": idle, "queued": queued, "running": running}
     if limit and idle >= _OFTEN_IDLE:
         at_cap, activity = limit != "pool", decode.activity
-        figures |= {"limited": max(activity.at_cap, activity.pool_full)}
+        figures |= {"limited": max(activity.at_cap_share, activity.kv_limited_share)}
         cap = {"cap": decode.limits.cap if at_cap else None, "full": not at_cap}
         fix = ("max_running_requests",) if at_cap else ("kv_pool", "kv_fp8")
         fields = {"constraint": "admission" if at_cap else "kv_memory", "fix": (*fix, "pd_ratio")}

@@ -34,7 +34,7 @@ def repeated_prefill(facts: Facts, ledger: Ledger) -> Iterator[Symptom]:
     if "prefill" not in facts.phases or not missed:
         return
     traffic, ideal, off = facts.measured.traffic, facts.ideal_hit, facts.on("disable_radix_cache")
-    untimed = facts.activity.unexplained > UNSPLIT and not facts.timeline
+    untimed = facts.activity.unexplained_share > UNSPLIT and not facts.timeline
     if untimed and (lengths := traced.request_lengths(facts)):
         weight = max(weight, missed * lengths[0] / (lengths[0] + _DECODE_COSTS * lengths[1]))
     own = off or (facts.point and facts.point.ideal_hit_share is not None)
@@ -66,7 +66,8 @@ def scattered_prefixes(facts: Facts, ledger: Ledger) -> Iterator[Symptom]:
     named = "prefix" in ((facts.point and facts.point.dataset) or "")
     shared = (named and hit is None) or _SOME_HITS[0] <= (hit or 0) < _SOME_HITS[1]
     in_turn = settings.word("load_balance_method") in ("round_robin", "auto")
-    caches, heavy = settings.attn_dp * settings.replicas, facts.activity.prefill >= PREFILL_HEAVY
+    caches = settings.attn_dp * settings.replicas
+    heavy = facts.activity.prefill_share >= PREFILL_HEAVY
     if shared and in_turn and caches > 1 and heavy and facts.ideal_hit is None:
         yield symptom("scattered_prefixes", facts, 0, "low", {"caches": caches, "hit": hit})
 
@@ -93,7 +94,7 @@ def evicted_prefixes(facts: Facts, ledger: Ledger) -> Iterator[Symptom]:
     early, late = max(hits[:middle], default=0), sum(hits[middle:]) / len(hits[middle:])
     hit = facts.cache_hit or 0
     if early - late >= _FALLEN_HITS and hit < early:
-        weight = facts.weight * facts.activity.prefill * (early - hit) / (1 - hit)
+        weight = facts.weight * facts.activity.prefill_share * (early - hit) / (1 - hit)
         figures = {"early": early, "late": late, "pool": pool}
         fields = {"settle": captures.named("requests"), "in_prefill": weight}
         yield symptom("evicted_prefixes", facts, weight, "low", figures, **fields)
@@ -102,7 +103,8 @@ def evicted_prefixes(facts: Facts, ledger: Ledger) -> Iterator[Symptom]:
 def small_passes(facts: Facts, ledger: Ledger) -> Iterator[Symptom]:
     """Every pass pays a fixed cost, whether a setting cuts it short or few prompts fill it."""
     logged = lines.judged(facts, "decode", "new_tokens", "new_requests", "running")
-    if logged is None or facts.activity.prefill < 2 * MATERIAL or facts.settings.device == "cpu":
+    slight = facts.activity.prefill_share < 2 * MATERIAL
+    if logged is None or slight or facts.settings.device == "cpu":
         return
     tokens = col("new_tokens")
     passes = logged.filter(~col("decode")).select(
@@ -126,8 +128,8 @@ def small_passes(facts: Facts, ledger: Ledger) -> Iterator[Symptom]:
         return
     saved = 1 - (1 + _FIXED_TOKENS / _LARGE_PASS) / (1 + _FIXED_TOKENS / size)
     repeated = ledger.share("repeated_prefill", "prefill")
-    weight = saved * max(0, facts.weight * facts.activity.prefill - repeated)
-    figures |= {"share": facts.activity.prefill}
+    weight = saved * max(0, facts.weight * facts.activity.prefill_share - repeated)
+    figures |= {"share": facts.activity.prefill_share}
     name, settle = "small_chunks" if cut else "small_prefills", captures.trace(facts)
     yield symptom(name, facts, weight, "medium", figures, settle=settle, in_prefill=weight)
 
@@ -141,7 +143,7 @@ def long_prompts(facts: Facts, ledger: Ledger) -> Iterator[Symptom]:
     """A mean time per token includes the pauses for prefill, so alone it passes them for decode."""
     point, usual = facts.point, expected.usual_share(facts, "prefill")
     unsplit = facts.activity.source == "benchmark" and point and point.itl.p50 is None
-    if facts.timeline or facts.role != "unified" or facts.activity.prefill >= PREFILL_HEAVY:
+    if facts.timeline or facts.role != "unified" or facts.activity.prefill_share >= PREFILL_HEAVY:
         return
     if unsplit and usual >= _MOSTLY_PROMPTS:
         weight, settle = usual * (1 - floors.NEAR), captures.named("server_log")
@@ -150,7 +152,7 @@ def long_prompts(facts: Facts, ledger: Ledger) -> Iterator[Symptom]:
 
 def prefill_heavy(facts: Facts, ledger: Ledger, found: Sequence[Symptom]) -> Iterator[Symptom]:
     """Prefill that no finer cause explains, beyond what a well-tuned server would need."""
-    share, steady = facts.activity.prefill, facts.steady
+    share, steady = facts.activity.prefill_share, facts.steady
     floor = floors.floor_share(facts, "prefill")
     if share < PREFILL_HEAVY or (floor and floor[0] >= floors.NEAR and share > 0.8):
         return
@@ -159,10 +161,10 @@ def prefill_heavy(facts: Facts, ledger: Ledger, found: Sequence[Symptom]) -> Ite
     finer = max(ledger.share(cause, "prefill") for cause in _FINER_CAUSES) >= 2 * MATERIAL
     work = max(0, work - max((one.in_prefill for one in found), default=0))
     seen = bool(traced.parts_of(facts, "prefill"))
-    stalled = steady and min(steady.shares.decode, steady.prefill_stall_share) >= MATERIAL
+    stalled = steady and min(steady.decode_share, steady.prefill_stall_share) >= MATERIAL
     figures = {
         "share": share,
-        "least": "at least " * (facts.activity.unexplained > UNSPLIT),
+        "least": "at least " * (facts.activity.unexplained_share > UNSPLIT),
         "tokens": steady and steady.tokens_per_prefill,
         "stalled": stalled,
         "seen": seen,

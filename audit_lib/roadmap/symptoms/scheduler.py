@@ -34,12 +34,12 @@ def _batch_weight(facts: Facts) -> float:
 
 def _queue(facts: Facts) -> dict[str, Any]:
     activity = facts.activity
-    waiting = (activity.waiting or 0) + ((facts.steady and facts.steady.prealloc_queue) or 0)
+    waiting = (activity.queue or 0) + ((facts.steady and facts.steady.prealloc_queue) or 0)
     waits = waiting >= 1
     return {
         "waiting": waiting if waits else None,
         "heavier": facts.beyond[-1].load if facts.beyond and not waits else None,
-        "kv_usage": activity.kv_usage,
+        "kv_usage": activity.peak_kv_share,
         "inferred": not (activity.observed or facts.beyond),
     }
 
@@ -56,7 +56,7 @@ def capped(facts: Facts, ledger: Ledger) -> Iterator[Symptom]:
         "cap": None if limit == "unknown" else cap,
         "batch": activity.batch if limit == "unknown" else None,
         "untried": not limit,
-        "held_by_waiters": facts.role == "decode" and activity.kv_usage,
+        "held_by_waiters": facts.role == "decode" and activity.peak_kv_share,
         "speculation": _capped_by_speculation(facts),
         "untargeted": not targets.p95_tpot_ms,
     }
@@ -83,7 +83,7 @@ def held_below_the_cap(facts: Facts, ledger: Ledger) -> Iterator[Symptom]:
     waits = col("decode") & (col("queue") > 0)
     pinned = lines.figure(facts, (col("running").filter(waits) == peak).mean())
     often = lines.figure(facts, waits.sum() / col("decode").sum())
-    if min(pinned or 0, often or 0) >= _MOSTLY and (activity.kv_usage or 0) < _HALF_EMPTY:
+    if min(pinned or 0, often or 0) >= _MOSTLY and (activity.peak_kv_share or 0) < _HALF_EMPTY:
         figures = _queue(facts) | {"peak": peak, "cap": cap}
         weight, settle = max(MATERIAL, _batch_weight(facts)), captures.named("server_log")
         yield symptom("held_below_the_cap", facts, weight, "medium", figures, settle=settle)
@@ -113,7 +113,7 @@ def pool_full(facts: Facts, ledger: Ledger) -> Iterator[Symptom]:
         return
     held = activity.peak_batch if facts.steady else activity.batch
     figures = _queue(facts) | {
-        "held": held if activity.pool_full else None,
+        "held": held if activity.kv_limited_share else None,
         "retractions": retractions or None,
         "crashed": crashed,
         "loaded": activity.batch,
@@ -121,10 +121,10 @@ def pool_full(facts: Facts, ledger: Ledger) -> Iterator[Symptom]:
     name, peaks = _full_pool(facts, harmed=bool(retractions or crashed))
     weight, fields = _batch_weight(facts), dict[str, Any]()
     level: Level = ("high" if activity.observed else "medium") if activity.batch else "low"
-    if retractions and activity.prefill >= PREFILL_HEAVY:
-        figures["prefill"], level = activity.prefill, "low"
+    if retractions and activity.prefill_share >= PREFILL_HEAVY:
+        figures["prefill"], level = activity.prefill_share, "low"
         weight, fields["settle"] = (
-            max(weight, facts.weight * activity.prefill),
+            max(weight, facts.weight * activity.prefill_share),
             captures.named("requests"),
         )
     if weight < MATERIAL and (retractions or crashed):
@@ -141,7 +141,7 @@ def _full_pool(facts: Facts, harmed: bool) -> tuple[str, dict[str, float | None]
     """Which pool holds requests back, and the peak use of those beside the full-attention one."""
     state, window = (lines.figure(facts, col(f"{pool}_usage").max()) for pool in ("mamba", "swa"))
     peaks = {"state_usage": state, "window_usage": window}
-    usage, fits = facts.activity.kv_usage, facts.fits
+    usage, fits = facts.activity.peak_kv_share, facts.fits
     if usage is None or not facts.episode:
         return "pool_full", peaks
     if (state or 0) >= max(usage, _FULL):

@@ -33,20 +33,21 @@ def _load_was_chosen(facts: Facts) -> bool:
 def underloaded(facts: Facts, ledger: Ledger) -> Iterator[Symptom]:
     activity, batch = facts.activity, facts.activity.batch
     small = bool(batch and batch < SMALL_BATCH and batch <= (facts.room or math.inf) / 4)
-    strained = facts.queued or batching.limit_met(facts) or (activity.kv_usage or 0) > 0.5
-    small, idle = small and not strained, activity.idle >= _MOSTLY_IDLE
+    strained = facts.queued or batching.limit_met(facts) or (activity.peak_kv_share or 0) > 0.5
+    small, idle = small and not strained, activity.idle_share >= _MOSTLY_IDLE
     if _load_was_chosen(facts) or not (small or idle):
         return
     use = facts.measured.serving.gpus
     reads = max((one.utilisation or 0 for one in use.devices), default=0) if use else 0
-    figures: dict[str, Any] = {"idle": activity.idle} if idle else _fill(facts)
+    figures: dict[str, Any] = {"idle": activity.idle_share} if idle else _fill(facts)
     figures["utilisation"] = reads if reads > _LOOKS_BUSY and not idle else None
-    weight = facts.weight * (activity.idle + _SMALL_BATCH_LOSS * activity.maybe_decode * small)
+    lost = activity.idle_share + _SMALL_BATCH_LOSS * activity.maybe_decode * small
+    weight = facts.weight * lost
     if facts.measured.variant.targets.concurrency or facts.logged_point:
         yield symptom("underloaded", facts, weight, "high", figures)
         return
     tested = facts.point and facts.point.origin != "log"
-    brief = facts.episode and facts.episode.whole.seconds < _REPRESENTATIVE_S
+    brief = facts.episode and facts.episode.whole.duration_s < _REPRESENTATIVE_S
     weight /= 2 if tested or brief else 1
     level: Level = "medium" if activity.observed else "low"
     figures["sample"] = True
@@ -80,15 +81,15 @@ def quiet_hours(facts: Facts, ledger: Ledger) -> Iterator[Symptom]:
     if facts.off_peak < _QUIET:
         return
     overall = facts.server and facts.server.overall
-    idle = overall.shares.no_demand if overall else 0
-    seconds = overall.seconds if overall else facts.logged_point and facts.logged_point.duration_s
-    brief = (seconds or 0) < _MOST_OF_A_DAY_S
+    idle = overall.idle_share if overall else 0
+    whole = overall or facts.logged_point
+    brief = ((whole and whole.duration_s) or 0) < _MOST_OF_A_DAY_S
     figures = {
         "mean": 1 - facts.off_peak,
-        "idle": idle if idle >= MATERIAL and facts.activity.idle < _MOSTLY_IDLE else None,
+        "idle": idle if idle >= MATERIAL and facts.activity.idle_share < _MOSTLY_IDLE else None,
         "brief": brief,
     }
-    waits_for_host = max(ledger.share("host"), facts.activity.off_graph / 2) >= MATERIAL
+    waits_for_host = max(ledger.share("host"), facts.activity.off_graph_share / 2) >= MATERIAL
     strained = facts.queued or batching.limit_met(facts) or waits_for_host
     fields = {
         "standing": "note" if strained else "share",

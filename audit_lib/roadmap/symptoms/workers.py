@@ -42,13 +42,13 @@ def skewed_routing(facts: Facts, ledger: Ledger) -> Iterator[Symptom]:
     if len(alike) < 2 or not facts.episode:
         return
     loads = [one.episode.whole if one.episode else None for one in alike]
-    held = [load.concurrency if load else 0 for load in loads]
-    work = [load.tokens if load else 0 for load in loads]
+    held = [load.in_flight if load else 0 for load in loads]
+    work = [load.total_tokens if load else 0 for load in loads]
     busiest = alike[held.index(max(held))]
     # One that holds more requests but does no more work is slow, not favoured.
     favoured = work[held.index(max(held))] >= _SLOWER * min(work)
     idle = sum(not done for done in work)
-    share = skew(held) or idle / len(alike) * (1 - busiest.activity.idle)
+    share = skew(held) or idle / len(alike) * (1 - busiest.activity.idle_share)
     if not (share and favoured and busiest.server):
         return
     figures = {
@@ -75,7 +75,7 @@ def slow_worker(facts: Facts, ledger: Ledger) -> Iterator[Symptom]:
         if (step := one.activity.usual_step(on_graph=True))
     ]
     slower = [
-        (step.ms / fast.ms, one.server.title, one.weight * one.activity.decode, step, fast)
+        (step.step_ms / fast.step_ms, one.server.title, one, step, fast)
         for one, step in steps
         for other, _ in steps
         for fast in other.activity.curve
@@ -84,18 +84,18 @@ def slow_worker(facts: Facts, ledger: Ledger) -> Iterator[Symptom]:
     ]
     if not slower:
         return
-    times, name, share, step, fast = max(slower, key=lambda found: found[0])
+    times, name, slow, step, fast = max(slower, key=lambda found: found[0])
     if times >= _SLOWER:
-        figures = {"name": name, "ms": step.ms, "batch": step.batch}
-        figures |= {"fast_ms": fast.ms, "fast_batch": fast.batch}
-        weight = share * (1 - 1 / times)
+        figures = {"name": name, "ms": step.step_ms, "batch": step.batch}
+        figures |= {"fast_ms": fast.step_ms, "fast_batch": fast.batch}
+        weight = slow.weight * slow.activity.decode_share * (1 - 1 / times)
         fields = {"span": Range(weight / 2, weight, weight), "settle": captures.named("clocks")}
         yield symptom("slow_worker", facts, weight, "medium", figures, **fields)
 
 
 def lost_to_uneven_ranks(facts: Facts, share: float, strained: bool) -> float:
     in_step = facts.settings.attn_dp > 1 and not strained
-    return facts.weight * (1 - facts.activity.idle) * share * (_OWN_WORK if in_step else 1)
+    return facts.weight * (1 - facts.activity.idle_share) * share * (_OWN_WORK if in_step else 1)
 
 
 def uneven_ranks(facts: Facts, ledger: Ledger) -> Iterator[Symptom]:

@@ -1,7 +1,6 @@
 """What load was measured, what the server did under it, and whether it was like production."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -60,7 +59,7 @@ def page(study: Study, variant: str = BASELINE) -> Page:
 def _for_the_report(view: View) -> list[str]:
     """The few exhibits that say most on this evidence."""
     episode, production = view.episode, view.traffic and view.traffic.production
-    off_graph = episode and episode.whole.shares.decode_off_graph > 0.05
+    off_graph = episode and episode.whole.off_graph_share > 0.05
     useful = {
         **dict.fromkeys(history.for_the_report(view), True),
         "sweep": len(charts.swept(view)) > 1,
@@ -85,7 +84,7 @@ def _next_step(view: View, loaded: bool) -> str:
 def _missing(view: View) -> Iterator[str]:
     if not (view.episode or (view.scrape and view.scrape.loaded_scrapes > 1)):
         yield "log"
-    timed_scrapes = view.scrape and view.scrape.seconds
+    timed_scrapes = view.scrape and view.scrape.duration_s
     if not (timed_scrapes or any(point.ttft.typical for point in view.loads.points)):
         yield "scrapes"
     if not (view.traffic and view.traffic.production):
@@ -95,7 +94,7 @@ def _missing(view: View) -> Iterator[str]:
 def _assumptions(view: View) -> list[Assumption]:
     figures: dict[str, Any] = {"load": view.point and view.point.load, "why": view.loads.why}
     if view.server and (episode := view.episode):
-        figures |= vars(episode) | {"episode": episode.number, "seconds": episode.whole.seconds}
+        figures |= vars(episode) | {"episode": episode.number, "seconds": episode.whole.duration_s}
         figures["files"] = view.server.files[:3]
     for run in view.runs[:1]:
         figures |= {"workload": run.shape.name, "workload_source": run.shape.source}
@@ -113,8 +112,8 @@ def _results(view: View) -> dict[str, Any]:
     return {
         "batch": load.batch if load else view.scrape and view.scrape.batch,
         "queue": load and load.queue,
-        "kv_usage": load.kv_usage if load else view.scrape and view.scrape.kv_usage,
-        "time_shares": view.episode and asdict(view.episode.whole.shares),
+        "kv_usage": load.kv_share if load else view.scrape and view.scrape.kv_share,
+        "time_shares": view.episode and view.episode.whole.time_shares,
         "cache_hit": view.loads.cache_hit,
         "ideal_cache_hit": seen and seen.ideal_cache_hit,
         "representative": seen.verdict if seen else "unknown",

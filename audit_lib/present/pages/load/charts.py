@@ -24,6 +24,7 @@ _PHASE_COLOURS = dict(zip(_PHASES.values(), _COLOURS, strict=True))
 _STATISTICS = {"mean": style.BLUE, "p95": style.ORANGE, "p99": style.PINK}
 _GRAPH_STATES = {True: "on graph", False: "off graph", None: "decode"}
 _GRAPH_COLOURS = dict(zip(_GRAPH_STATES.values(), _COLOURS[1:], strict=False))
+_OF_A_STEP = "batch step_ms accept_length seconds lines measured episode graph cited"
 _MOST_EPISODES = 12
 _STRIP_HEIGHT = 75
 
@@ -97,8 +98,8 @@ def activity(view: View) -> Chart | None:
         "input_tokens_per_s",
         "batch",
         "queue",
-        kv_share="kv_usage",
-        cache_hit_share="cache_hit",
+        "kv_share",
+        "cache_hit_share",
         elapsed_s=col("time_s") - start_s,
     )
     load, several = judged(episode).whole, len(server.loaded) > 1 or episode.production
@@ -125,7 +126,7 @@ def activity(view: View) -> Chart | None:
             height=_STRIP_HEIGHT,
         )
         strips.append(strip.rule(x=begins).rule(x=ends))
-    figures = under_load(server, episode) | {"kv": episode.steady.kv_usage, "several": several}
+    figures = under_load(server, episode) | {"kv": episode.steady.kv_share, "several": several}
     return exhibits.chart("activity", rows, reduce(and_, strips), **figures)
 
 
@@ -134,7 +135,7 @@ def wall_time(view: View) -> Chart | None:
     if server is None or episode is None:
         return None
     others = (one for one in server.loaded if one.number != episode.number)
-    own = [episode, *sorted(others, key=lambda one: -one.whole.seconds)][:_MOST_EPISODES]
+    own = [episode, *sorted(others, key=lambda one: -one.whole.duration_s)][:_MOST_EPISODES]
     bars = [(server, one) for one in sorted(own, key=lambda one: one.number)]
     bars += [(one, one.main) for one in view.serving.concurrent if one is not server and one.main]
     rows = pl.DataFrame(
@@ -142,13 +143,13 @@ def wall_time(view: View) -> Chart | None:
             "episode": _label(*bar, view, marked=len(own) > 1 and bar[1] is episode),
             "phase": _PHASES[phase],
             "share": float(share),
-            "seconds": share * bar[1].whole.seconds,
+            "seconds": share * bar[1].whole.duration_s,
         }
         for bar in bars
-        for phase, share in asdict(bar[1].whole.shares).items()
+        for phase, share in bar[1].whole.time_shares.items()
         if share >= 0.0005
     )
-    shares = sorted(asdict(episode.whole.shares).items(), key=lambda item: -item[1])[:3]
+    shares = sorted(episode.whole.time_shares.items(), key=lambda item: -item[1])[:3]
     parts = [words("wall_time.part", share=s, phase=_PHASES[p]) for p, s in shares if s >= 0.02]
     x_title = words["wall_time.x"]
     return exhibits.chart(
@@ -166,7 +167,7 @@ def wall_time(view: View) -> Chart | None:
 def _label(server: Server, episode: Episode, view: View, marked: bool) -> str:
     marks = words["wall_time.cold"] * (episode.kind == "cold")
     marks += words["wall_time.priced"] * (marked and view.point in view.loads.episodes)
-    requests = episode.whole.peak_concurrency
+    requests = episode.whole.peak_in_flight
     period = words("wall_time.period", number=episode.number, requests=requests, marks=marks)
     name = server.name if len(view.serving.concurrent) > 1 else None
     return sentence(words.first("wall_time.label", server=name, period=period))
@@ -182,17 +183,17 @@ def step_time(view: View) -> Chart | None:
     slow, fast = seen.usual_step(on_graph=False), seen.largest_on_graph
     usual = max(seen.steps, key=lambda step: step.share, default=None)
     named = {"slow": slow, "fast": fast} if slow and fast else {"usual": usual}
-    cited = {(step.batch, step.ms) for step in named.values() if step}
+    cited = {(step.batch, step.step_ms) for step in named.values() if step}
     others = (one for one in server.loaded if one.kind == "warm" and one.number != episode.number)
     found = [
-        asdict(step) | {"episode": one.number, "graph": _GRAPH_STATES[step.on_graph], "cited": ring}
+        asdict(step) | {"episode": one.number, "graph": _GRAPH_STATES[step.graph], "cited": ring}
         for one in (episode, *others)
         for step in one.whole.steps
         if (ring := (step.batch, step.step_ms) in cited) or step.lines >= 2
     ]
     if not found:
         return None
-    rows = pl.DataFrame(found, infer_schema_length=None).drop("on_graph")
+    rows = pl.DataFrame(found, infer_schema_length=None).select(_OF_A_STEP.split())
     widest, largest = 1.15 * max(rows["batch"]), server.largest_graph_batch
     largest = largest if largest and largest <= widest else None
     dots = charts.scatter(
@@ -210,5 +211,5 @@ def step_time(view: View) -> Chart | None:
         height=180,
     )
     figures = {name: step.batch for name, step in named.items() if step}
-    figures |= {f"{name}_ms": step.ms for name, step in named.items() if step}
+    figures |= {f"{name}_ms": step.step_ms for name, step in named.items() if step}
     return exhibits.chart("step_time", rows, dots.rule(x=largest), largest=largest, **figures)

@@ -8,7 +8,7 @@ from audit_lib.measure.loads.activity import from_log
 from audit_lib.measure.loads.joined import judged
 from audit_lib.measure.points import Point, check_targets
 from audit_lib.measure.points.alike import close
-from audit_lib.measure.serving import Episode, GpuUse, ScrapeWindow, Server
+from audit_lib.measure.serving import Episode, GpuUse, Load, Server
 from audit_lib.measure.traffic import Shape, Traffic
 from audit_lib.present.pages.load.view import View, per_rank, words
 
@@ -49,27 +49,27 @@ def delivered(point: Point) -> str:
     )
 
 
-def counted(window: ScrapeWindow) -> str:
+def counted(window: Load) -> str:
     return words.first(
         "answer.counted",
         when=words.first("scheduler.scraped", since_start=window.since_start),
         requests=window.requests,
         tokens=window.output_tokens,
-        hits=window.cache_hit,
+        hits=window.cache_hit_share,
     )
 
 
 def under_load(server: Server, episode: Episode) -> dict[str, Any]:
     """The figures of 'Under load the server runs a batch of 170 with a queue of 40'."""
     load = episode.steady
-    minutes = load.seconds / 60 if episode.production else None
+    minutes = load.duration_s / 60 if episode.production else None
     batch, queue = ((n and round(n, 0 if n >= 10 else 1)) or None for n in (load.batch, load.queue))
     return {
         "minutes": minutes,
         "when": words.first("scheduler.when", minutes=minutes),
         "server": server.title,
         "holding": words.first(
-            "scheduler.holding", batch=batch, queue=queue, each=per_rank(server)
+            "scheduler.holding", batch=batch, queue=queue, each=per_rank(server.ranks)
         ),
     }
 
@@ -77,8 +77,8 @@ def under_load(server: Server, episode: Episode) -> dict[str, Any]:
 def scheduler(server: Server, episode: Episode) -> str:
     """From the same figures as the diagnosis."""
     figures, activity = under_load(server, episode), from_log(server, judged(episode))
-    shares = {doing: getattr(activity, doing) for doing in words["doing"]}
-    shares["prefill"] *= activity.prefill > _MUCH_PREFILL
+    shares = {doing: getattr(activity, f"{doing}_share") for doing in words["doing"]}
+    shares["prefill"] *= activity.prefill_share > _MUCH_PREFILL
     notable = sorted((d for d in shares if shares[d] >= _MATERIAL), key=lambda d: -shares[d])
     spent = [
         words.first(
@@ -88,9 +88,9 @@ def scheduler(server: Server, episode: Episode) -> str:
     ]
     return words(
         "scheduler.sentences",
-        capped=activity.at_cap if activity.at_cap >= _MATERIAL else None,
+        capped=activity.at_cap_share if activity.at_cap_share >= _MATERIAL else None,
         cap=server.max_running_requests,
-        pool_full=activity.pool_full if activity.pool_full >= _MATERIAL else None,
+        pool_full=activity.kv_limited_share if activity.kv_limited_share >= _MATERIAL else None,
         spent=spent,
         **figures,
     )
@@ -154,13 +154,13 @@ def _of_server(server: Server) -> Iterator[str]:
     if server.retractions:
         yield words("findings.retractions", name=server.name, count=server.retractions)
     if server.overall and server.main and len(server.episodes) > 1:
-        idle, long_enough = server.overall.shares.no_demand, server.overall.seconds >= _A_LONG_LOG_S
-        if long_enough and idle - server.main.whole.shares.no_demand >= _MATERIAL:
+        idle, long_enough = server.overall.idle_share, server.overall.duration_s >= _A_LONG_LOG_S
+        if long_enough and idle - server.main.whole.idle_share >= _MATERIAL:
             yield words("findings.pauses", name=server.name, idle=idle)
     cold = next((episode for episode in server.episodes if episode.kind == "cold"), None)
-    peak = cold.whole.peak_concurrency if cold else 0
-    alike = [one for one in server.loaded if close(one.whole.peak_concurrency, peak, _MATERIAL)]
-    if cold and (warm := max(alike, key=lambda one: (one.kind == "warm", one.whole.seconds))):
+    peak = cold.whole.peak_in_flight if cold else 0
+    alike = [one for one in server.loaded if close(one.whole.peak_in_flight, peak, _MATERIAL)]
+    if cold and (warm := max(alike, key=lambda one: (one.kind == "warm", one.whole.duration_s))):
         first, later = cold.whole.output_tokens_per_s, warm.whole.output_tokens_per_s
         if first and later and first < (1 - _MATERIAL) * later:
             yield words("findings.cold", first=first, later=later)

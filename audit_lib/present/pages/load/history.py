@@ -95,7 +95,7 @@ def _limits(view: View, history: History, rows: pl.DataFrame) -> Exhibit | None:
 
 
 def _workers(view: View, history: History, rows: pl.DataFrame) -> Exhibit | None:
-    workers = history.workers.rename({"kv_usage": "kv_share", "cache_hit": "cache_hit_share"})
+    workers = history.workers
     if len(workers) < 2:
         return None
     running = workers.filter(col("role") != "prefill")["running"]

@@ -9,7 +9,7 @@ from audit_lib.evidence.load_run.record import LoadRun
 from audit_lib.measure.loads import Loads
 from audit_lib.measure.measurements import Measurements
 from audit_lib.measure.points import Point
-from audit_lib.measure.serving import Episode, ScrapeWindow, Server, Serving
+from audit_lib.measure.serving import Episode, Load, Server, Serving
 from audit_lib.measure.traffic import Traffic
 from audit_lib.present.exhibits import Exhibits
 from audit_lib.tables.loads import loads_frame
@@ -51,7 +51,7 @@ class View:
         return self.server.main if self.server else None
 
     @property
-    def scrape(self) -> ScrapeWindow | None:
+    def scrape(self) -> Load | None:
         return self.serving.scrape
 
     @property
@@ -65,8 +65,9 @@ class View:
     @property
     def each(self) -> str:
         """Follows a batch or a queue in a sentence."""
-        return per_rank(self.server or self.scrape)
+        scraped = self.scrape.schedulers if self.scrape else 1
+        return per_rank(self.server.ranks if self.server else scraped)
 
 
-def per_rank(seen: Server | ScrapeWindow | None) -> str:
-    return words["per_rank"] if seen and seen.ranks > 1 else ""
+def per_rank(ranks: int) -> str:
+    return words["per_rank"] if ranks > 1 else ""

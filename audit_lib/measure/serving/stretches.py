@@ -7,17 +7,15 @@ import polars as pl
 from numpy.typing import NDArray
 from polars import col, when
 
-from audit_lib.measure.serving.results import Load, Server, StepTime, TimeShares
+from audit_lib.measure.serving.load import Load, Step
+from audit_lib.measure.serving.results import Server
 from audit_lib.measure.serving.spans import PHASES
 from audit_lib.measure.serving.windows import size_class
 
 Floats = NDArray[np.float64]
 
 _AMOUNTS = (*PHASES, "busy_s", "decoding", "output_tokens", "new_tokens", "cached_tokens")
-_OF_HANDOVER = (
-    *("handover_queue", "bootstrap_queue", "inflight_queue"),
-    *("prealloc_queue", "transfer_queue", "prealloc_usage"),
-)
+HANDOVER_QUEUES = ("bootstrap_queue", "inflight_queue", "prealloc_queue", "transfer_queue")
 _TIMELINE_BINS = 150
 _PIECE = 250_000
 _FEWEST_WINDOWS = 3
@@ -37,8 +35,11 @@ def load_between(lines: pl.LazyFrame, server: Server, start_s: float, end_s: flo
         if server.accounted
         else {}
     )
+    stretch = Load(
+        source="log", start_s=start_s, duration_s=seconds, schedulers=server.ranks, observed=True
+    )
     if not sums.get("ranks"):
-        return Load(start_s, seconds, TimeShares(no_demand=1))
+        return replace(stretch, queue=0, idle_share=1)
     rank_seconds = max(seconds * ranks, sums["busy_s"])
     shares = {phase: sums[phase] / rank_seconds for phase in PHASES}
     prompt, passes = sums["new_tokens"] + sums["cached_tokens"], sums["passes"]
@@ -46,31 +47,30 @@ def load_between(lines: pl.LazyFrame, server: Server, start_s: float, end_s: flo
     edges = np.linspace(start_s, end_s, int(np.clip(seconds / 2, 1, 2000)) + 1)
     # A window is counted whole or not at all, so a stretch of one or two says little.
     sampled_enough = sums["windows"] >= _FEWEST_WINDOWS * sums["ranks"]
-
-    def rate(total: float) -> float | None:
-        return scale * total / seconds if total else None
-
-    return Load(
-        start_s=start_s,
-        seconds=seconds,
-        shares=TimeShares(**shares, no_demand=max(0, 1 - sum(shares.values()))),
-        output_tokens_per_s=rate(sums["output_tokens"]) if sampled_enough else None,
-        input_tokens_per_s=rate(prompt),
-        requests_per_s=None if sums["chunked"] else rate(sums["new_requests"]),
-        concurrency=server.ranks * sums["in_flight_s"] / rank_seconds,
-        peak_concurrency=max(scale * float(in_flight(lines, edges).max()), sums["most"] or 0),
+    return replace(
+        stretch,
+        requests=None if sums["chunked"] else scale * sums["new_requests"],
+        prompt_tokens=scale * prompt,
+        output_tokens=scale * sums["output_tokens"] if sampled_enough else None,
+        in_flight=server.ranks * sums["in_flight_s"] / rank_seconds,
+        peak_in_flight=max(scale * float(in_flight(lines, edges).max()), sums["most"] or 0),
+        cap=server.max_running_requests,
         queue=sums["queue_s"] / rank_seconds,
-        cache_hit=sums["cached_tokens"] / prompt if prompt else None,
-        steps=_steps(part, sums["ranks"]),
+        cache_hit_share=sums["cached_tokens"] / prompt if prompt else None,
+        steps=_steps(part, sums["ranks"], seconds),
+        prefill_share=shares["prefill"],
+        decode_share=sum(share for phase, share in shares.items() if phase.startswith("decode")),
+        idle_share=max(0, 1 - sum(shares.values())),
+        on_graph_share=shares["decode_on_graph"],
+        off_graph_share=shares["decode_off_graph"],
         queued_share=sums["queued_s"] / rank_seconds,
-        at_cap_share=sums["at_cap_s"] / rank_seconds if server.max_running_requests else None,
+        at_cap_share=sums["at_cap_s"] / rank_seconds,
         kv_limited_share=sums["kv_limited_s"] / rank_seconds,
         prefill_stall_share=sums["stall_s"] / rank_seconds,
         prefill_passes=round(passes / ranks),
         requests_per_prefill=sums["new_requests"] / passes if passes else None,
         tokens_per_prefill=sums["new_tokens"] / passes if passes else None,
         retractions=len(events),
-        retracted_requests=int(events["requests"].sum()),
         retracted_tokens=int(events["tokens"].sum()) if events["tokens"].count() else None,
         **{name: sums[name] for name in levels},
     )
@@ -115,17 +115,19 @@ def _levels(server: Server) -> dict[str, pl.Expr]:
     own_kv = col("decode") & (col("running") > 0) & (col("kv_tokens") > 0)
     if server.role == "decode":
         own_kv &= col("queue") + col("handover_queue").fill_null(0) == 0
+    accept_length = _mean(col("accept_length"), col("batch"))
+    step_ms = _mean(col("step_ms"), col("decoding") / col("step_ms"))
     return {
         "batch": _mean(col("batch"), decoding),
         "peak_batch": when("decode").then("running").max(),
-        "peak_queue": col("queue").max().fill_null(0),
-        **{name: _mean(col(name), busy) for name in _OF_HANDOVER},
-        "kv_usage": _mean(col("kv_usage"), busy),
-        "peak_kv_usage": col("kv_usage").max(),
-        "peak_other_pool_usage": col("other_pool_usage").max(),
-        "context_tokens": _mean(when(own_kv).then(col("kv_tokens") / col("running")), busy),
-        "accept_length": _mean(col("accept_length"), col("batch")),
-        "step_ms": _mean(col("step_ms"), col("decoding") / col("step_ms")),
+        **{name: _mean(col(name), busy) for name in HANDOVER_QUEUES},
+        "prealloc_share": _mean(col("prealloc_usage"), busy),
+        "kv_share": _mean(col("kv_usage"), busy),
+        "peak_kv_share": col("kv_usage").max(),
+        "peak_other_pool_share": col("other_pool_usage").max(),
+        "request_tokens": _mean(when(own_kv).then(col("kv_tokens") / col("running")), busy),
+        "accept_length": accept_length,
+        "token_ms": step_ms / when(accept_length > 0).then(accept_length).otherwise(1),
     }
 
 
@@ -133,7 +135,7 @@ def _mean(value: pl.Expr, weight: pl.Expr) -> pl.Expr:
     return ((value * weight).sum() / (weight * value.is_not_null()).sum()).fill_nan(None)
 
 
-def _steps(lines: pl.LazyFrame, ranks: int) -> tuple[StepTime, ...]:
+def _steps(lines: pl.LazyFrame, ranks: int, seconds: float) -> tuple[Step, ...]:
     closing = col("decode")
     sizes = (
         lines.filter(col("step_ms") > 0, ~(closing & col("switched")))
@@ -151,7 +153,7 @@ def _steps(lines: pl.LazyFrame, ranks: int) -> tuple[StepTime, ...]:
         .collect()
     )
     return tuple(
-        StepTime(**row) for row in sizes.drop("size").rename({"graph": "on_graph"}).to_dicts()
+        Step(**row, share=row["seconds"] / seconds) for row in sizes.drop("size").to_dicts()
     )
 
 
@@ -197,6 +199,8 @@ def timeline(lines: pl.LazyFrame, server: Server, start_s: float, end_s: float) 
         input_tokens_per_s=prompt * per_second,
         batch=col("running") / ranks / width,
         queue=col("queue") / ranks / width,
-        kv_usage=col("kv_usage") / ranks / width,
-        cache_hit=when(prompt > _NEGLIGIBLE * prompt.max()).then(col("cached_tokens") / prompt),
+        kv_share=col("kv_usage") / ranks / width,
+        cache_hit_share=when(prompt > _NEGLIGIBLE * prompt.max()).then(
+            col("cached_tokens") / prompt
+        ),
     )
