@@ -9,9 +9,11 @@ from audit_lib.roadmap.results import Item, Ledger
 from audit_lib.roadmap.symptoms.gpus import above_limit
 from audit_lib.roadmap.symptoms.host import gap_cost
 from audit_lib.roadmap.symptoms.scheduler import speculation_gain
+from audit_lib.words import Words
 
 Figures = dict[str, float | None]
 
+_LABELS = Words(__file__, "observed.toml")
 _GRAPHS = ("cuda_graph_batch", "cuda_graphs")
 _PREFIXES = ("prefix_cache", "prefix_routing", "hicache")
 _PLACEMENTS = ("expert_placement", "eplb")
@@ -33,43 +35,43 @@ def observed(item: Item, facts: Facts, ledger: Ledger) -> dict[str, float]:
     if item.constraint in ("admission", "kv_memory", "underload"):
         each, ranks = _growth(item, "batch {}"), _growth(item, "DP attention ranks {}")
         found |= {
-            "decode's share": ledger.share(phase="decode") or None,
+            "decode_share": ledger.share(phase="decode") or None,
             "batch": activity.batch,
-            "batch growth": each and each * (ranks or 1),
-            "step growth": _growth(item, "decode step {}, ms"),
+            "batch_growth": each and each * (ranks or 1),
+            "step_growth": _growth(item, "decode step {}, ms"),
         }
     if item.constraint == "underload":
-        found |= {"share of GPUs": facts.weight, "idle share": activity.idle_share}
+        found |= {"gpu_share": facts.weight, "idle_share": activity.idle_share}
     if item.constraint == "communication":
-        found["exposed communication"] = ledger.share("communication") or None
+        found["communication_share"] = ledger.share("communication") or None
     if item.id in _GRAPHS and activity.off_graph_share:
         alone = item.saving_alone or item.saving
-        found["share of time outside graphs"] = activity.off_graph_share
-        found["part lost"] = min(1, alone.expected / (activity.off_graph_share * facts.weight))
+        found["off_graph_share"] = activity.off_graph_share
+        found["part_lost"] = min(1, alone.expected / (activity.off_graph_share * facts.weight))
     if item.id in _PREFIXES:
         prefill = ledger.share(phase="prefill") or None
-        found |= {"prefill's share": prefill, "ideal hit": facts.ideal_hit, "hit": facts.cache_hit}
+        found |= {"prefill_share": prefill, "ideal_hit": facts.ideal_hit, "hit": facts.cache_hit}
     if item.id == "prefill_batch":
-        found["host share"] = ledger.share("host", "prefill") or None
+        found["host_share"] = ledger.share("host", "prefill") or None
     if item.id == "speculation_off":
-        found["speculative speed / plain speed"] = speculation_gain(facts)
+        found["speculation_gain"] = speculation_gain(facts)
     if item.id == "mixed_chunk":
         found |= _pauses(facts)
     if item.id in _PLACEMENTS and experts and experts.plan:
         plan = (item.id == "eplb" and experts.rebalanced) or experts.plan
-        found |= {f"saving in {phase}": gain.expected for phase, gain in plan.saving.items()}
-    return {name: value for name, value in found.items() if value is not None}
+        found |= {f"saving.{phase}": gain.expected for phase, gain in plan.saving.items()}
+    return {_LABELS[name]: value for name, value in found.items() if value is not None}
 
 
 def _from_traces(item: Item, facts: Facts, ledger: Ledger) -> Figures:
     """Shares of the whole cost, in the phase that loses most."""
     if item.id in _CLASSES:
         shares = (share for share, _, _ in above_limit(facts, ledger, _CLASSES[item.id]))
-        return {"time above the limit, share of cost": max(shares, default=None)}
+        return {"above_limit_share": max(shares, default=None)}
     if item.id in _GAPS:
-        return {"share of time in these gaps": gap_cost(facts, ledger, _GAPS[item.id])[0] or None}
+        return {"gap_share": gap_cost(facts, ledger, _GAPS[item.id])[0] or None}
     if item.id in _GRAPHS and traced.eager(facts, "decode"):
-        return {"host share": ledger.share("host", "decode") or None}
+        return {"host_share": ledger.share("host", "decode") or None}
     return {}
 
 
@@ -79,13 +81,13 @@ def _from_floors(item: Item, facts: Facts, ledger: Ledger) -> Figures:
         before, after = (floor_share(facts, "decode", p) for p in (pool, pool.changed(kv="fp8")))
         if before and after:
             fall = (before[0] - after[0]) * ledger.share(phase="decode")
-            return {"fall in the floor, share of cost": fall}
+            return {"floor_saving": fall}
     if pool and item.id == "weight_quantisation" and pool.precision.experts in NARROWER:
         phase = max(facts.phases, key=lambda one: ledger.share(phase=one))
         narrower = pool.changed(weights=NARROWER[pool.precision.experts])
         before, after = (floor_share(facts, phase, p) for p in (pool, narrower))
         if before and after:
-            return {"fall in the floor": 1 - after[0] / before[0]}
+            return {"floor_fall": 1 - after[0] / before[0]}
     return {}
 
 
@@ -98,8 +100,8 @@ def _pauses(facts: Facts) -> Figures:
     pausing = min(1, load.prefill_stall_share / activity.prefill_share) if split else 1
     return {
         "passes": round(load.prefill_passes * pausing),
-        "decode step, ms": activity.token_ms * (activity.accept_length or 1),
-        "run, s": load.duration_s,
+        "step_ms": activity.token_ms * (activity.accept_length or 1),
+        "duration_s": load.duration_s,
     }
 
 

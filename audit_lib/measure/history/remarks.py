@@ -77,7 +77,7 @@ def _uneven(workers: pl.DataFrame) -> Iterator[str]:
     least, most = workers.row(0, named=True), workers.row(-1, named=True)
     if most["running"] >= max(_UNEVEN * least["running"], least["running"] + 2):
         ranked = workers["rank"].n_unique() > 1
-        names = [f"rank {w['rank']} of " * ranked + w["server"] for w in (least, most)]
+        names = [WORDS.first("worker", ranked=ranked, **one) for one in (least, most)]
         key = "idle" if least["running"] < _IDLE * most["running"] else "uneven"
         yield WORDS(key, least=names[0], most=names[1], few=least["running"], many=most["running"])
 

@@ -13,7 +13,7 @@ from audit_lib.measure.loads.matching import match_episodes, match_scrapes
 from audit_lib.measure.points import choose_point, measure_points
 from audit_lib.measure.serving import Serving
 from audit_lib.measure.serving.load import UNSPLIT
-from audit_lib.measure.serving.scrapes import SCRAPE_NOTES
+from audit_lib.measure.serving.scrapes import WORDS
 from audit_lib.measure.setup import Setup
 from audit_lib.params import Variant
 
@@ -47,7 +47,8 @@ def _with_counters(logged: Serving, history: History | None, interval_s: float |
     """A history stands for the scrapes that it was made from. Others may get their times here."""
     if history:
         others = (one for one in logged.scrapes if not set(one.files) & set(history.files))
-        notes = (one for one in logged.notes if one not in SCRAPE_NOTES.values())
+        of_scrapes = {WORDS(f"scrapes.{key}") for key in WORDS["scrapes"]}
+        notes = (one for one in logged.notes if one not in of_scrapes)
         return replace(logged, scrapes=tuple(others), notes=(*notes, *history.notes))
     timed = (
         replace(one, duration_s=one.duration_s or (interval_s or 0) * (one.scrapes - 1))

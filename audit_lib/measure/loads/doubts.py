@@ -1,4 +1,4 @@
-"""Sentences on what is in doubt about the operating point and about the log that saw it."""
+"""What is in doubt about the operating point and about the log that saw it."""
 
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -7,7 +7,9 @@ from audit_lib.measure.points import Point
 from audit_lib.measure.points.alike import close
 from audit_lib.measure.serving import Server
 from audit_lib.params.scope import Targets
-from audit_lib.units import number, percent
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 _MATERIAL_SHARE = 0.15
 _SHORT_S = 25
@@ -25,26 +27,19 @@ def of_point(
     wanted = targets.concurrency
     held = None if point.concurrency else point.achieved_concurrency
     if wanted and point.concurrency != wanted and not (held and close(held, wanted, 0.15)):
-        yield Doubt(
-            "cost",
-            f"The target concurrency of {wanted:,} was not measured, so the cost is that of "
-            f"{point.load}.{_either_side(sweep, wanted)} Measure at {wanted:,} to price it.",
-        )
+        sides = _either_side(sweep, wanted)
+        yield Doubt("cost", WORDS("point.unmeasured", wanted=wanted, load=point.load, **sides))
     if unseen_by_log:
-        yield Doubt(
-            "verdict",
-            f"The server's log shows no load like the one that is priced ({point.load}), so the "
-            "diagnosis does not use it. Send the log of that run.",
-        )
+        yield Doubt("verdict", WORDS("point.unseen", load=point.load))
 
 
-def _either_side(sweep: Sequence[Point], wanted: int) -> str:
+def _either_side(sweep: Sequence[Point], wanted: int) -> dict[str, object]:
     lighter = [point for point in sweep if 0 < (point.concurrency or 0) < wanted][-1:]
     heavier = [point for point in sweep if (point.concurrency or 0) > wanted][:1]
     if not (lighter and heavier):
-        return ""
-    rates = (f"{number(one.rate())} at {one.concurrency:,}" for one in lighter + heavier)
-    return f" The server delivered {' and '.join(rates)}, in {sweep[0].tokens} tokens/s."
+        return {}
+    rates = [WORDS("point.side", rate=one.rate(), at=one.concurrency) for one in lighter + heavier]
+    return {"rates": rates, "tokens": sweep[0].tokens}
 
 
 def _bursts(server: Server) -> int:
@@ -57,16 +52,9 @@ def of_logged_rate(server: Server) -> Iterator[str]:
         return
     name = server.title
     if server.ranks_logged < server.ranks:
-        yield (
-            f"The log of {name} holds {server.ranks_logged} of {server.ranks} DP ranks. Totals "
-            "assume that the others did the same; add the other nodes' logs to measure them."
-        )
+        yield WORDS("server.some_ranks", name=name, logged=server.ranks_logged, ranks=server.ranks)
     if server.main.whole.duration_s < _SHORT_S:
-        yield (
-            f"The load on {name} lasted under {_SHORT_S} s. A log misses a run's first and last "
-            "moments, so its throughput can read a third too high. Run it for longer, or use the "
-            "client's results."
-        )
+        yield WORDS("server.short", name=name, seconds=_SHORT_S)
 
 
 def of_log(server: Server) -> Iterator[str]:
@@ -75,19 +63,10 @@ def of_log(server: Server) -> Iterator[str]:
     name, unexplained = server.title, server.main.whole.unexplained_share
     yield from of_logged_rate(server)
     if server.main.kind == "cold":
-        yield (
-            f"The load measured on {name} is the first after start-up, which also pays for "
-            "compilation and empty caches. Run it a second time."
-        )
+        yield WORDS("server.cold", name=name)
     if unexplained >= _MATERIAL_SHARE:
-        yield (
-            f"The log of {name} cannot assign {percent(unexplained)} of the time to "
-            "prefill, decode or idleness. A profiler trace, or --decode-log-interval 1, would."
-        )
+        yield WORDS("server.unexplained", name=name, share=unexplained)
     if server.role == "prefill" and _bursts(server) < _FEWEST_BURST_LINES:
-        yield f"Prefills on {name} seldom ran back to back, so their share is an upper bound."
+        yield WORDS("server.few_bursts", name=name)
     if server.settings and server.settings.pp > 1:
-        yield (
-            f"With pipeline parallelism on {name}, batch sizes and step times are those of one "
-            "micro-batch."
-        )
+        yield WORDS("server.pipeline", name=name)

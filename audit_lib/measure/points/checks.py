@@ -17,10 +17,7 @@ from audit_lib.measure.points.littles_law import (
     streams,
     token_ms,
 )
-from audit_lib.measure.points.point import Point
-from audit_lib.words import Words
-
-WORDS = Words(__file__)
+from audit_lib.measure.points.point import WORDS, Point
 
 # Published runs deliver 0.04 to 1.64 times concurrency / TPOT: a mean TPOT overweights short
 # answers, and a burst spends most of its time in the queue or draining.

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 
 from audit_lib.evidence.benchmark import Latency
-from audit_lib.measure.points.point import Point
+from audit_lib.measure.points.point import WORDS, Point
 from audit_lib.measure.serving import Episode, Server, Serving
 from audit_lib.measure.serving.together import together
-from audit_lib.units import percent
 
 
 def points_from_logs(serving: Serving, variant: str) -> list[Point]:
@@ -32,17 +31,9 @@ def _from_episode(main: Server, episode: Episode, logged: Sequence[Server], vari
         per_token_ms = timed.token_ms * with_pauses
     notes = []
     if factor := _load_factor(episode) if main.production else None:
-        notes.append(
-            f"The log is read as production traffic, so the cost includes its quiet hours. In its "
-            f"busiest {timed.duration_s / 60:.0f} minutes a token costs {percent(factor)} of that, "
-            "and we quote their latencies. If it was a test, add the benchmark's results."
-        )
+        notes.append(WORDS("log.production", minutes=timed.duration_s / 60, factor=factor))
     if not (decoders and prefillers):
-        absent = "prefill" if decoders else "decode"
-        notes.append(
-            f"No log of the {absent} pool was given: its GPUs are in the cost only if "
-            "hardware.count includes them."
-        )
+        notes.append(WORDS("log.one_pool", absent="prefill" if decoders else "decode"))
     return Point(
         id="",
         variant=variant,

@@ -11,7 +11,7 @@ from audit_lib.measure.points.checks import checked
 from audit_lib.measure.points.from_logs import points_from_logs
 from audit_lib.measure.points.from_runs import points_from_runs
 from audit_lib.measure.points.from_scrapes import points_from_history, points_from_scrapes
-from audit_lib.measure.points.point import Point
+from audit_lib.measure.points.point import WORDS, Point
 from audit_lib.measure.points.sweeps import offered_load
 from audit_lib.measure.serving import Serving
 from audit_lib.measure.setup import Setup
@@ -55,7 +55,7 @@ def measure_points(
 
 def _for_all_gpus(point: Point) -> Point:
     gpus = point.gpus or 1
-    alone = "The rates were given per GPU and the GPU count is unknown, so they are for one GPU."
+    alone = WORDS("per_gpu")
     return replace(
         point,
         gpus=gpus,

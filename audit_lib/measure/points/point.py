@@ -3,11 +3,13 @@
 from dataclasses import dataclass, replace
 from typing import Literal, Self
 
-from audit_lib import units
 from audit_lib.evidence.benchmark import Run
 from audit_lib.measure.history.remarks import length
 from audit_lib.measure.serving import Load
 from audit_lib.model.settings import ServerSettings
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 Tokens = Literal["output", "input"]
 Origin = Literal["benchmark", "typed", "log", "metrics"]
@@ -128,14 +130,13 @@ class Point(Run):
     def load(self) -> str:
         """The load in words: 'concurrency 32', '4 requests/s'."""
         if self.load_factor and self.duration_s and self.origin == "metrics":
-            return f"the mean load of {length(self.duration_s)}"
+            return WORDS("load.history", length=length(self.duration_s))
         if self.load_factor and self.duration_s:
-            return f"the mean load of {self.duration_s / 3600:.1f} logged hours"
-        parts = []
-        if self.request_rate:
-            parts.append(f"{units.number(self.request_rate)} requests/s")
-        if self.concurrency:
-            parts.append(f"concurrency {self.concurrency:,}")
-        if not parts and (held := self.achieved_concurrency):
-            parts.append(f"about {max(0.1, round(held, 0 if held >= 1 else 1)):,g} in flight")
-        return ", ".join(parts) or "an unstated load"
+            return WORDS("load.log", hours=self.duration_s / 3600)
+        held = self.achieved_concurrency
+        return WORDS.first(
+            "load.stated",
+            rate=self.request_rate or None,
+            concurrency=self.concurrency or None,
+            held=max(0.1, round(held, 0 if held >= 1 else 1)) if held else None,
+        )

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from audit_lib.measure.points.alike import same_load
-from audit_lib.measure.points.point import Point
+from audit_lib.measure.points.point import WORDS, Point
 from audit_lib.measure.points.targets import check_targets, meets_targets, too_slow
 from audit_lib.params.scope import Targets
 
@@ -55,7 +55,7 @@ def choose_point(points: Sequence[Point], targets: Targets) -> tuple[Point | Non
     """The operating point, and in a few words why it is that one."""
     sweep = main_sweep(points)
     if not sweep:
-        return None, "no valid point was measured"
+        return None, WORDS("why.none")
 
     def rate(point: Point) -> float:
         return point.rate(sweep[0].tokens) or 0
@@ -69,32 +69,31 @@ def choose_point(points: Sequence[Point], targets: Targets) -> tuple[Point | Non
 
     nearest = min(stated, key=distance, default=None)
     if nearest and nearest.concurrency == wanted:
-        return nearest, "the target concurrency"
+        return nearest, WORDS("why.target")
     quick = [point for point in sweep if not too_slow(point, targets)]
-    unmet = "" if quick else f"no measured load meets {_unmet(sweep, targets)}"
+    unmet = "" if quick else f"; {_unmet(sweep, targets)}"
     if served := [point for point in sweep if point.preferred and point.origin == "metrics"]:
-        return served[0], "the production traffic, quiet hours included"
+        return served[0], WORDS("why.production")
     if len(sweep) == 1:
-        return sweep[0], "the only load measured" + (unmet and f"; {unmet}")
+        return sweep[0], WORDS("why.only") + unmet
     if nearest:
-        return nearest, f"the measured load nearest to the target concurrency of {wanted:,}"
+        return nearest, WORDS("why.nearest", wanted=wanted)
     if preferred := [point for point in quick or sweep if point.preferred]:
-        return preferred[0], "the logged period that did the most work" + (unmet and f"; {unmet}")
+        return preferred[0], WORDS("why.most_work") + unmet
     if meeting := [point for point in sweep if meets_targets(point, targets)]:
-        return max(meeting, key=rate), "the cheapest load that meets the targets"
+        return max(meeting, key=rate), WORDS("why.cheapest")
     if quick and len(quick) < len(sweep):
-        return max(quick, key=rate), "the cheapest load that is not seen to miss a latency target"
+        return max(quick, key=rate), WORDS("why.not_too_slow")
     enough = KNEE_SHARE * max(map(rate, sweep))
     knee = next(point for point in sweep if rate(point) >= enough)
-    why = f"the lightest load within {1 - KNEE_SHARE:.0%} of peak throughput"
-    if knee is sweep[-1]:
-        why = "the heaviest load measured, where throughput was still rising"
-    return knee, why + (unmet and f"; {unmet}")
+    return knee, WORDS.first("why.knee", last=knee is sweep[-1], within=1 - KNEE_SHARE) + unmet
 
 
 def _unmet(sweep: Sequence[Point], targets: Targets) -> str:
     """The latency targets that every load misses; else the two, which no load meets together."""
     checks = [check for check in check_targets(sweep[0], targets) if check.unit == "ms"]
     never = [one for one in checks if all(one.name in too_slow(p, targets) for p in sweep)]
-    named = [f"the {check.name} target of {check.target:,g} ms" for check in never or checks]
-    return " or ".join(named) if never else f"both {' and '.join(named)}"
+    named = [WORDS("unmet.target", name=one.name, ms=one.target) for one in never or checks]
+    return WORDS.first(
+        "unmet.targets", never=" or ".join(named) if never else None, both=" and ".join(named)
+    )

@@ -13,7 +13,7 @@ from audit_lib.measure.serving.episodes import measure_server
 from audit_lib.measure.serving.joining import join_logs
 from audit_lib.measure.serving.load import Load
 from audit_lib.measure.serving.results import DeviceUse, Episode, GpuUse, Server, Serving
-from audit_lib.measure.serving.scrapes import measure_scrapes
+from audit_lib.measure.serving.scrapes import WORDS, measure_scrapes
 from audit_lib.measure.serving.together import leading, together
 
 __all__ = ["DeviceUse", "Episode", "GpuUse", "Load", "Server", "Serving", "serving_from"]
@@ -29,7 +29,7 @@ def serving_from(evidence: Evidence) -> Serving:
     servers = _named(sorted(measured, key=_work, reverse=True))
     scrapes, notes = measure_scrapes(evidence.of(Metrics))
     if any(one.launch.by_rank["timed"].sum() < len(one.launch.lines) for one in joined):
-        notes.append("Batch lines without a timestamp were left out of rates and time shares.")
+        notes.append(WORDS("untimed"))
     busiest = next(iter(leading(servers)), None)
     concurrent = together(servers, busiest, busiest.main) if busiest and busiest.main else ()
     return Serving(servers, concurrent, scrapes, notes=tuple(dict.fromkeys(notes)))

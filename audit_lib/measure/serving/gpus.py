@@ -8,6 +8,9 @@ from polars import col
 from audit_lib.evidence.telemetry import GpuTelemetry
 from audit_lib.measure.serving.load import Load
 from audit_lib.measure.serving.results import DeviceUse, GpuUse
+from audit_lib.words import Words
+
+WORDS = Words(__file__)
 
 _BUSY_PCT = 5
 _FEWEST_SAMPLES = 5
@@ -20,14 +23,14 @@ def measure_gpus(files: Sequence[GpuTelemetry], load: Load | None) -> GpuUse | N
     samples = _one_table(files)
     during = col("time_s").is_between(load.start_s, load.end_s) if load else None
     if during is not None and samples.filter(during)["time_s"].n_unique() >= _FEWEST_SAMPLES:
-        window, loaded = "the log's main episode", during
+        window, loaded = "episode", during
     elif (samples["utilisation_pct"] >= _BUSY_PCT).any():
         busy = (col("utilisation_pct") >= _BUSY_PCT).fill_null(False)
-        window = "the first busy sample to the last"
+        window = "busy"
         turn = col("round")
         loaded = turn.is_between(turn.filter(busy).min(), turn.filter(busy).max()).over("file")
     else:
-        window, loaded = "all samples; no GPU was busy", pl.lit(True)
+        window, loaded = "idle", pl.lit(True)
     samples = samples.with_columns(round=pl.int_range(pl.len()).over("file", "device"))
     samples = samples.with_columns(loaded=loaded.fill_null(False)).drop("round")
     devices = _devices(samples)
@@ -35,7 +38,7 @@ def measure_gpus(files: Sequence[GpuTelemetry], load: Load | None) -> GpuUse | N
     watts = [device.power_w for device in devices if device.power_w is not None]
     return GpuUse(
         devices=devices,
-        window=window,
+        window=WORDS(f"window.{window}"),
         seconds=_seconds_covered(samples.filter("loaded")),
         utilisation=sum(busy_shares) / len(busy_shares) if busy_shares else None,
         power_w=sum(watts) if watts and len(watts) == len(devices) else None,

@@ -13,13 +13,10 @@ from audit_lib.evidence.metrics import COUNTER, Metrics
 from audit_lib.measure.serving.counters import LATENCIES, counted, latency_in, total
 from audit_lib.measure.serving.lives import Life, lives_in, samples_of
 from audit_lib.measure.serving.load import Load
+from audit_lib.words import Words
 
-SCRAPE_NOTES = {
-    "lives": "Some /metrics scrapes come from another server, or from after a restart that "
-    "reset the counters. Differences are taken only within one server's life.",
-    "single": "A single /metrics scrape covers the server's whole life, warm-up included. "
-    "Scrape before and after the load to measure that load alone.",
-}
+WORDS = Words(__file__)
+
 FULL = 0.9
 """The share of the cap or of the KV pool at which it counts as reached."""
 QUEUED = 0.1
@@ -35,10 +32,10 @@ def measure_scrapes(files: Sequence[Metrics]) -> tuple[tuple[Load, ...], list[st
         runs += [run for life in lives for run in _runs(life)]
         paired = lives is groups[-1] and all(len(life) > 1 for life in lives)
         if len(lives) > 1 and not paired:
-            notes.append(SCRAPE_NOTES["lives"])
+            notes.append(WORDS("scrapes.lives"))
     windows = sorted(_windows(runs), key=lambda w: (w.since_start, -(w.output_tokens or 0)))
     if windows and windows[0].since_start:
-        notes.append(SCRAPE_NOTES["single"])
+        notes.append(WORDS("scrapes.single"))
     return tuple(windows), notes
 
 
