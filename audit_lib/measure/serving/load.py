@@ -154,7 +154,7 @@ class Load:
     @property
     def unexplained_share(self) -> float:
         """Time with work in hand that cannot be assigned to a phase."""
-        return max(0, 1 - self.prefill_share - self.decode_share - self.idle_share)
+        return max(0.0, 1 - self.prefill_share - self.decode_share - self.idle_share)
 
     @property
     def maybe_decode(self) -> float:

@@ -71,7 +71,7 @@ def episodes(view: View) -> Table | None:
             "output_tokens_per_s": episode.whole.output_tokens_per_s,
             "steady_output_tokens_per_s": episode.steady.output_tokens_per_s,
             "batch": episode.steady.batch,
-            "queue": round(episode.steady.queue or 0, 2),
+            "queue": round(episode.steady.queue or 0.0, 2),
             "kv_share": episode.steady.kv_share,
             "cache_hit_share": episode.whole.cache_hit_share,
             "accept_length": episode.steady.accept_length,
