@@ -12,26 +12,19 @@ from audit_lib.evidence.benchmark.values import ratio
 from audit_lib.evidence.metrics import COUNTER, Metrics
 from audit_lib.measure.serving.counters import LATENCIES, counted, latency_in, total
 from audit_lib.measure.serving.lives import Life, lives_in, samples_of
-from audit_lib.measure.serving.results import ScrapeWindow
+from audit_lib.measure.serving.load import Load
+from audit_lib.words import Words
 
-SCRAPE_NOTES = {
-    "lives": "Some /metrics scrapes come from another server, or from after a restart that "
-    "reset the counters. Differences are taken only within one server's life.",
-    "single": "A single /metrics scrape covers the server's whole life, warm-up included. "
-    "Scrape before and after the load to measure that load alone.",
-}
+WORDS = Words(__file__)
+
 FULL = 0.9
 """The share of the cap or of the KV pool at which it counts as reached."""
 QUEUED = 0.1
 """Requests count as waiting once they are this share of the batch, and at least one."""
-QUEUES = {
-    "running": "num_running_reqs",
-    "queue": "num_queue_reqs",
-    "grammar_queue": "num_grammar_queue_reqs",
-}
+QUEUES = {"running": "num_running_reqs", "queue": "num_queue_reqs"}
 
 
-def measure_scrapes(files: Sequence[Metrics]) -> tuple[tuple[ScrapeWindow, ...], list[str]]:
+def measure_scrapes(files: Sequence[Metrics]) -> tuple[tuple[Load, ...], list[str]]:
     """A file of many scrapes is a window of its own; files of one are paired with each other."""
     groups = lives_in(files)
     runs, notes = [], []
@@ -39,24 +32,27 @@ def measure_scrapes(files: Sequence[Metrics]) -> tuple[tuple[ScrapeWindow, ...],
         runs += [run for life in lives for run in _runs(life)]
         paired = lives is groups[-1] and all(len(life) > 1 for life in lives)
         if len(lives) > 1 and not paired:
-            notes.append(SCRAPE_NOTES["lives"])
+            notes.append(WORDS("scrapes.lives"))
     windows = sorted(_windows(runs), key=lambda w: (w.since_start, -(w.output_tokens or 0)))
     if windows and windows[0].since_start:
-        notes.append(SCRAPE_NOTES["single"])
+        notes.append(WORDS("scrapes.single"))
     return tuple(windows), notes
 
 
-def window_from(row: Mapping[str, Any], workers: int = 1, **known: Any) -> ScrapeWindow:
+def window_from(row: Mapping[str, Any], workers: int) -> Load:
     """From a row of `counted` with the gauges. `workers` are the processes of a DP rank."""
     derived = {
+        "source": "metrics",
+        "in_flight": row["running"] and row["running"] + (row["queue"] or 0),
+        "queue": ratio(row["queue"], row["schedulers"]),
         **{key: latency_in(row, key) for key in LATENCIES},
         # Every TP rank adds to this one series.
         "evicted_tokens": ratio(row["evicted_tokens"], workers),
         "held_by_rank": tuple(row.get("held_by_rank") or ()),
         "batch": ratio(ratio(row["decoded"], row["accept_length"] or 1), row["passes"]),
     }
-    given = {**row, **derived, **known}
-    return ScrapeWindow(**{f.name: given[f.name] for f in fields(ScrapeWindow) if f.name in given})
+    given = {name: value for name, value in {**row, **derived}.items() if value is not None}
+    return Load(**{one.name: given[one.name] for one in fields(Load) if one.name in given})
 
 
 def _runs(life: Life) -> list[Life]:
@@ -70,7 +66,7 @@ def _runs(life: Life) -> list[Life]:
     return [run for run in runs if len(run) > 1] or runs[-1:]
 
 
-def _windows(runs: Sequence[Life]) -> list[ScrapeWindow]:
+def _windows(runs: Sequence[Life]) -> list[Load]:
     if not runs:
         return []
     samples = samples_of(runs).with_columns(last=col("place").max().over("life"))
@@ -79,19 +75,18 @@ def _windows(runs: Sequence[Life]) -> list[ScrapeWindow]:
     return [_window(runs[row["life"]], row) for row in figures.sort("life").to_dicts()]
 
 
-def _window(run: Life, row: Mapping[str, Any]) -> ScrapeWindow:
+def _window(run: Life, row: Mapping[str, Any]) -> Load:
     first, last = run[0], run[-1]
-    return window_from(
-        row,
-        last.file.workers,
-        files=tuple(dict.fromkeys(scrape.file.file for scrape in run)),
-        engine=last.file.engine,
-        role=last.marks["role"],
-        since_start=len(run) == 1,
-        scrapes=len(run),
-        start_s=first.time_s,
-        seconds=(last.time_s - first.time_s or None) if last.time_s and first.time_s else None,
-    )
+    known = {
+        "files": tuple(dict.fromkeys(scrape.file.file for scrape in run)),
+        "engine": last.file.engine,
+        "role": last.marks["role"],
+        "since_start": len(run) == 1,
+        "scrapes": len(run),
+        "start_s": first.time_s,
+        "duration_s": last.time_s - first.time_s if last.time_s and first.time_s else 0,
+    }
+    return window_from({**row, **known}, last.file.workers)
 
 
 def _gains(samples: pl.DataFrame) -> pl.DataFrame:
@@ -112,10 +107,10 @@ def _gauges(samples: pl.DataFrame) -> pl.DataFrame:
 
     scrapes = samples.group_by("life", "place", "last").agg(
         **{key: total(name) for key, name in QUEUES.items()},
-        kv_usage=col("value").filter(col("name") == "token_usage").mean(),
+        kv_share=col("value").filter(col("name") == "token_usage").mean(),
         accepted=in_use("spec_accept_length"),
         kv_pool_tokens=in_use("max_total_num_tokens"),
-        ranks=col("rank").filter(col("name") == QUEUES["running"]).n_unique().clip(1),
+        schedulers=col("rank").filter(col("name") == QUEUES["running"]).n_unique().clip(1),
     )
     later = (col("place") > 0) | (col("last") == 0)
     busy = (col("running") > 0) | (col("queue").fill_null(0) > 0)  # A prefill server runs none.
@@ -129,9 +124,9 @@ def _gauges(samples: pl.DataFrame) -> pl.DataFrame:
         .agg(held_by_rank=col("held").sort_by("rank"))
     )
     means = scrapes.group_by("life").agg(
-        col(*QUEUES, "kv_usage").filter(loaded).mean(),
+        col(*QUEUES, "kv_share").filter(loaded).mean(),
         col("accepted").filter(later).mean(),
-        col("kv_pool_tokens", "ranks").sort_by("place").last(),
+        col("kv_pool_tokens", "schedulers").sort_by("place").last(),
         loaded_scrapes=loaded.sum(),
     )
     return means.join(ranks, "life", "left")
