@@ -187,10 +187,9 @@ def test_every_rank_is_kept(tmp_path):
     ranks = [(0, 30), (1, 10), (3, 10)]
     lines = [line for n, load in ranks for line in Scheduler(tags=f" DP{n}").lines(wave(load))]
     head = arguments(tp_size=4, dp_size=4, enable_dp_attention=True)
-    path = write(tmp_path, [head, *sorted(lines, key=lambda line: line[:20])])
-    seen = study_of([path]).measured("baseline").loads.now.ranks
-    assert [load.batch or 0 for load in seen.values()] == approx([30, 10, 0, 10], rel=0.02)
-    assert seen[2].idle_share == 1
+    write(tmp_path, [head, *sorted(lines, key=lambda line: line[:20])])
+    batches = audit_of(tmp_path).tables.batches
+    assert dict(batches.group_by("rank").agg(col("running").max()).iter_rows()) == dict(ranks)
 
 
 def test_a_decode_pools_queues_stay_apart_even_under_a_prefill_workload(tmp_path):

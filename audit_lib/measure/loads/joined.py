@@ -16,7 +16,6 @@ from audit_lib.measure.points import Point, main_sweep, sweeps_of
 from audit_lib.measure.points.alike import changed_settings
 from audit_lib.measure.serving import Episode, Load, Server, Serving
 from audit_lib.measure.serving.gpus import measure_gpus
-from audit_lib.measure.serving.stretches import by_rank
 from audit_lib.measure.serving.together import leading, together
 from audit_lib.measure.setup import Setup
 from audit_lib.model.settings import Role, ServerSettings
@@ -40,11 +39,6 @@ class Worker:
     server: Server | None = None
     episode: Episode | None = None
     scrape: Load | None = None
-
-    @property
-    def ranks(self) -> dict[int, Load]:
-        """What each DP rank did under load, where a log tells."""
-        return by_rank(self.server, self.episode.steady) if self.server and self.episode else {}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -76,20 +76,6 @@ def load_between(lines: pl.LazyFrame, server: Server, start_s: float, end_s: flo
     )
 
 
-def by_rank(server: Server, load: Load) -> dict[int, Load]:
-    """The same stretch as each logged DP rank saw it. A rank that printed nothing was idle."""
-    if not server.accounted:
-        return {}
-    lines, found = server.lines, {}
-    printed = lines.select(col("rank").unique()).collect().to_series().sort()
-    for rank in range(server.ranks) if server.ranks_logged == server.ranks else printed:
-        alone = replace(
-            server, ranks=1, ranks_logged=1, retracted=server.retracted.filter(rank=rank)
-        )
-        found[rank] = load_between(lines.filter(rank=rank), alone, load.start_s, load.end_s)
-    return found
-
-
 def _sums(server: Server) -> dict[str, pl.Expr]:
     busy, prefill = col("busy_s"), ~col("decode")
     chunk = server.startup.chunked_prefill_size or 0
