@@ -89,8 +89,8 @@ def calibrate(
     fitted = _fit(deployment, _thinned(timed, _MOST_LOADS), start) if timed else start
     for traced in (o for o in seen if o.traced):
         fitted = _divided_as_traced(deployment, traced, fitted)
-    anchors = (_anchor(found, o) for o in timed if (found := _loop(deployment, o, fitted)))
-    return replace(fitted, anchors=tuple(anchors))
+    loads = [(found, o) for o in timed if (found := _loop(deployment, o, fitted))]
+    return replace(fitted, anchors=_anchors(loads))
 
 
 def _loop(deployment: Deployment, o: Observation, calibration: Calibration) -> Loop | None:
@@ -312,7 +312,27 @@ def _divided_as_traced(deployment: Deployment, o: Observation, fitted: Calibrati
     return fitted
 
 
-def _anchor(found: Loop, o: Observation) -> tuple[Place, Residual]:
+def _anchors(loads: Sequence[tuple[Loop, Observation]]) -> tuple[tuple[Place, Residual], ...]:
+    """A TTFT that is mostly queue does not show how long a prompt itself takes. The others do."""
+    anchors, direct, queued = [], [], {}
+    for index, (found, o) in enumerate(loads):
+        anchors.append((found.place, own := _residual(found, o)))
+        flow = found.flow(own)
+        if flow.queue_s > flow.service_s > 0:
+            queued[index] = flow
+        elif o.ttft_ms:
+            direct.append(anchors[-1])
+    known = Calibration(anchors=tuple(direct))
+    for index, flow in queued.items() if direct else ():
+        place, own = anchors[index]
+        ttft_s = flow.service_s * own.service + flow.queue_s * own.queue
+        service = min(known.residual(place).service, ttft_s / 2 / flow.service_s)
+        queue = (ttft_s - service * flow.service_s) / flow.queue_s
+        anchors[index] = place, own._replace(service=service, queue=queue)
+    return tuple(anchors)
+
+
+def _residual(found: Loop, o: Observation) -> Residual:
     """Logged steps pin decode, and a logged share pins prefill. The rest goes to what is free."""
     side, residual = found.main, Residual()
     steps = [step for step in o.steps if step[1] > 0 and step[3] > 0]
@@ -341,7 +361,7 @@ def _anchor(found: Loop, o: Observation) -> tuple[Place, Residual]:
     flow = found.flow(residual)
     ttft = o.ttft_ms / 1e3 / (flow.service_s + flow.queue_s or 1) if o.ttft_ms else 1.0
     stretch = slower(flow)
-    return found.place, residual._replace(
+    return residual._replace(
         stretch=stretch,
         tpot=o.tpot_ms / 1e3 / flow.token_s if o.tpot_ms and flow.token_s else 1.0,
         service=ttft,

@@ -74,6 +74,18 @@ def test_a_cap_runs_its_own_batch_and_the_rest_queue(measured):
     assert got.ttft_ms == approx(3 * 17_283 + 300, rel=0.1)
 
 
+def test_loads_that_only_queue_do_not_slow_the_first_token_of_a_lighter_one():
+    """At the cap of 32 a first token takes 150 ms, although a burst is modelled to take longer."""
+    base, served = deployed("--tp-size 8 --max-running-requests 32"), 150 + 999 * 24
+    sweep = [
+        Observation(load(n, requests=3 * n), 32e6 / served, 24, ttft_ms=150 + wait)
+        for n, wait in ((32, 0), (64, 0.83 * served), (128, 2.5 * served), (192, 4.2 * served))
+    ]
+    calibration = calibrate(base, sweep)
+    assert predict(base, load(16, requests=48), calibration).ttft_ms < 150
+    assert predict(base, sweep[1].workload, calibration).ttft_ms == approx(sweep[1].ttft_ms)
+
+
 def test_ranges_widen_with_the_distance_from_what_was_measured(measured):
     def width(workload):
         low, _, high = predict(measured[0], workload, measured[1]).range_of("output_tokens_per_s")
