@@ -38,6 +38,7 @@ def saving(
     if not old.terms_known and old.calibration.one_batch and new.batch > old.batch:
         # Nothing shows how a step grows with its batch. It may grow in step, or not at all.
         decode = sum(share for (phase, _), share in old.shares.items() if phase == "decode")
-        worst = max(worst, ratio * moved)
-        best = min(best, ratio * moved * (1 - decode * (1 - old.batch / new.batch)))
+        unmoved = round(ratio * moved, 9)  # Rounding errors must not turn no saving into a loss.
+        worst = max(worst, unmoved)
+        best = min(best, unmoved * (1 - decode * (1 - old.batch / new.batch)))
     return Range(1 - worst, 1 - ratio, 1 - best)

@@ -73,6 +73,15 @@ def test_one_measured_batch_leaves_open_what_twice_the_batch_saves(tmp_path):
     assert (saving.low, saving.high) == pytest.approx((0, 0.5), abs=0.08)
 
 
+@pytest.mark.parametrize("step_ms", [19, 24, 31, 37, 56])
+def test_a_change_that_at_worst_saves_nothing_is_in_the_launch_command(tmp_path, step_ms):
+    """A step that doubles with its batch saves exactly nothing, which is no loss."""
+    server = Deployment(tmp_path, max_running_requests=32).start()
+    found = server.decode(40, 32, step_ms, queue=90).diagnose()
+    assert found.items[0].saving.low == 0
+    assert "--max-running-requests 64" in found.results()["verdict"]["launch"][0]["command"]
+
+
 def test_graphs_that_already_cover_the_higher_cap_are_left_alone(tmp_path):
     server = Deployment(tmp_path, graphs=128, max_running_requests=32)
     found = server.bench(32, 1333, 24).bench(128, 1335, 24, ttft=36_000).diagnose()
