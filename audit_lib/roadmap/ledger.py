@@ -64,7 +64,8 @@ def _with_usual_terms(ledger: Ledger, facts: Facts) -> Ledger:
     parts = []
     for part in ledger.parts:
         left = part.share
-        if part.cause == "unexplained" and part.phase != "all":
+        untraced = not traced.parts_of(facts, part.phase)
+        if part.cause == "unexplained" and part.phase != "all" and untraced:
             for cause, share in _usual_terms(ledger, part.phase, usual, own):
                 taken = min(left, max(0, share))
                 note = ADVICE(f"ledger.usual_{cause}")

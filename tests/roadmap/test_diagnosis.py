@@ -1,6 +1,7 @@
 """The ledger, pricing, the answer on buying, and the page."""
 
 import json
+import re
 import tempfile
 from pathlib import Path
 
@@ -56,6 +57,27 @@ def test_any_sweep_gives_a_ledger_that_adds_up(loads, lengths, role, cap, graphs
 
 def test_a_traced_gap_is_its_share_of_the_step():
     assert diagnosed(s.no_overlap).ledger.share("host") == pytest.approx(15 / 40, abs=0.04)
+
+
+def test_a_traced_gap_of_unknown_cause_stays_unexplained(tmp_path):
+    """The GPU runs no kernel for 15 of every 40 ms, and the trace does not show why."""
+    server = Deployment(tmp_path, tp_size=8, pool=200_000).start().decode(60, 64, 40, usage=0.6)
+    server.trace({s.MOE: 25_000}, gap=("unnamed", 15_000))
+    path = tmp_path / "DECODE-TP-0.trace.json"
+    trace = json.loads(path.read_text())
+    trace["traceEvents"] = [one for one in trace["traceEvents"] if one["cat"] != "cuda_runtime"]
+    path.write_text(json.dumps(trace))
+    ledger = server.model().diagnose(hardware=H200).ledger
+    assert ledger.share("unexplained") == pytest.approx(15 / 40, abs=0.04)
+
+
+def test_the_largest_kind_of_kernel_is_given_as_a_share_of_its_phase(tmp_path):
+    """A step of 10 ms has 4 ms of experts, 2 ms of other work, 2 ms of transfer and a gap."""
+    kernels = {s.MOE: 4000, s.GEMM: 2000, s.ALL_REDUCE: 2000}
+    server = Deployment(tmp_path).trace(kernels, gap=("scheduler.process_batch_result", 2000))
+    (reason,) = (one.reason for one in server.diagnose().symptoms if one.name == "slow_kernels")
+    share = re.search(r"MoE GEMM, which takes (\d+)% of decode", reason)
+    assert int(share[1]) == pytest.approx(40, abs=1)
 
 
 def test_a_trace_alone_gives_each_phase_its_own_ledger_and_no_saving(tmp_path):
