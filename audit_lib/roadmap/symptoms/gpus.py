@@ -95,7 +95,7 @@ def slow_kernels(facts: Facts, ledger: Ledger) -> Iterator[Symptom]:
     kernels, whole = traced.kernels_of(facts, phase), ledger.share(phase=phase)
     classes = kernels.classes.values() if kernels else ()
     top = next((one for one in classes if one.name not in COMMUNICATION), None)
-    figures |= {"top": LABELS[top.name], "top_share": top.share} if top else {}
+    figures |= {"top": LABELS[top.name], "top_share": top.step_share} if top else {}
     level, settle, weight = lowest("low"), captures.named("model_config"), work / 4
     if floor:
         least = floor[0] * whole
@@ -109,7 +109,7 @@ def slow_kernels(facts: Facts, ledger: Ledger) -> Iterator[Symptom]:
     if phase == "prefill":
         figures["prefill"], fields["constraint"] = whole, "prefill"
     elif top and top.name == "attention" and top.share >= 0.5 and top.bound != "latency":
-        name, weight = "heavy_attention", top.share * whole / 2 if floor else weight
+        name, weight = "heavy_attention", (top.step_share or 0) * whole / 2 if floor else weight
     if weight > 0:
         yield symptom(name, facts, weight, level, figures, **fields)
 
