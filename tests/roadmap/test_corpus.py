@@ -70,6 +70,14 @@ def test_the_model_passes_through_a_sweep_that_has_a_log_too(corpus):
     assert predicted == pytest.approx(found.pools[0].point.output_tokens_per_s, rel=1e-3)
 
 
+def test_an_idle_prefill_pool_is_checked_by_its_idle_time(corpus):
+    """The pool runs no decode batch, so neither the batch nor the time per token can move."""
+    item = diagnosis_of(*corpus.glob("logs/minimax-gb300-pd-tp2-[dp]*")).items[0]
+    assert (item.role, "idle" in item.verify) == ("prefill", True)
+    assert "batch" not in item.verify
+    assert "tokens" not in item.latency
+
+
 def test_a_cap_is_called_a_possible_choice(corpus):
     verdict = diagnosis_of(corpus / "logs/r1-npu-pd-decode.log.gz").verdict
     assert "deliberate choice" in verdict.doubts[0]

@@ -23,8 +23,7 @@ def pool_traffic(case: Case, state: State) -> Advice:
     if not (case.binding == "underload" or facts.fleet):
         return
     if facts.activity.idle >= _MOSTLY_IDLE:
-        lever = "pool_traffic" if case.role == "unified" else "pool_traffic.one_pool"
-        move = case.move(lever, state, None, factor=2)
+        move = case.move(f"pool_traffic.{case.role}", state, None, factor=2)
         yield replace(move, known=_IDLE_FILLED.times(facts.weight))
     elif state.workload and state.prediction:
         for factor in _MORE_TRAFFIC:
