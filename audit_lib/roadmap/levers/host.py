@@ -8,6 +8,7 @@ from audit_lib.model.recipes import Edit
 from audit_lib.roadmap import batching, traced
 from audit_lib.roadmap.levers.case import Advice, Case
 from audit_lib.roadmap.moves import Move, State
+from audit_lib.units import count
 
 _ALWAYS_CAPTURED = 8
 
@@ -36,7 +37,12 @@ def cuda_graph_batch(case: Case, state: State) -> Advice:
 
 def cuda_graphs(case: Case, state: State) -> Advice:
     facts = case.facts
-    if facts.settings.device == "cpu" or case.prefill_only:
+    if facts.settings.device == "cpu" or case.role == "prefill":
+        return
+    if case.prefill_only:
+        if facts.limits.graphs_off and state.workload:
+            tokens = count(round(state.workload.output_tokens), "token")
+            yield case.refusal("cuda_graphs", "short_answers", tokens=tokens)
         return
     seen_eager = case.shows("off_graph") or traced.eager(facts, "decode")
     if case.known:
