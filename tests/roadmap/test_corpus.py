@@ -43,6 +43,13 @@ def test_the_graph_fix_takes_effect_and_predicts_the_sibling_run(corpus):
     assert found.verdict.next_constraint == "kv_memory"
 
 
+def test_an_unchunked_server_that_prefills_one_prompt_a_pass_gets_a_larger_budget(corpus):
+    """Its prompts of 2,048 tokens each fill --max-prefill-tokens, and two need over 4,096."""
+    found = diagnosis_of(corpus / "logs/qwen3-235b-npu-c576-in-graph.log.gz")
+    ((flag, budget),) = found.items[0].set_flags.items()
+    assert (flag, budget > 4096) == ("--max-prefill-tokens", True)
+
+
 def test_graphs_are_not_advised_where_decode_is_negligible(corpus):
     found = diagnosis_of(*corpus.glob("*/v4flash-h100x16-a2anone-prefill.*"))
     assert "all_to_all" in ids(found)

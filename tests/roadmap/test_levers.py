@@ -106,6 +106,16 @@ def test_the_chunk_size_is_given_for_all_dp_ranks():
     assert item.set_flags == {"--chunked-prefill-size": 2 * 1024 * 2}
 
 
+@pytest.mark.parametrize("chunk", [-1, 8192])
+def test_passes_that_stop_at_the_token_budget_get_a_larger_one(tmp_path, chunk):
+    server = Deployment(tmp_path, chunked_prefill_size=chunk, max_prefill_tokens=2048).start()
+    found = server.busy(20, 32, 20, [(100, 2048)] * 12, queue=20).diagnose()
+    (item,) = (one for one in found.items if one.id == "prefill_batch")
+    assert set(item.set_flags) == {"--max-prefill-tokens"}
+    assert item.set_flags["--max-prefill-tokens"] > 2 * 2048
+    assert "2,048" in item.action
+
+
 def test_mixing_is_refused_where_speculation_turns_it_off():
     old = diagnosed(s.prefill_pauses_decode, "0.5.9", speculative_algorithm="EAGLE")
     assert "speculative" in refused(old, "Mixing")
@@ -137,7 +147,15 @@ def test_an_edit_that_leaves_the_graphs_alone_is_not_credited_with_them():
 def test_a_trace_of_prefill_passes_that_wait_for_the_cpu_gets_larger_passes(tmp_path):
     gap = ("scheduler.process_batch_result", 5000)
     server = Deployment(tmp_path).trace({s.GEMM: 2000}, step="EXTEND bs=2 toks=2048", gap=gap)
-    assert flags(server.diagnose())["--chunked-prefill-size"] == 4096
+    found = server.diagnose()
+    assert flags(found)["--chunked-prefill-size"] == 4096
+    (item,) = (one for one in found.items if one.id == "prefill_batch")
+    assert "If the server's prefill chunk is 2,048 tokens" in item.action
+
+
+def test_graphs_that_are_off_are_called_no_help_where_prompts_take_the_time():
+    found = diagnosed(s.gathering_all_tokens)
+    assert "answers are only 8 tokens long" in refused(found, "CUDA graphs")
 
 
 def test_graphs_are_advised_on_other_accelerators_too(tmp_path):

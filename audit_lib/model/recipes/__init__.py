@@ -20,6 +20,7 @@ from audit_lib.model.recipes.prefill import (
     mixed_chunk,
     prefill_chunk,
     prefill_delayer,
+    prefill_pass,
     prefix_cache,
 )
 
@@ -45,6 +46,7 @@ __all__ = [
     "pd_pool",
     "prefill_chunk",
     "prefill_delayer",
+    "prefill_pass",
     "prefix_cache",
     "speculation",
     "split",

@@ -1,7 +1,16 @@
 """How prompts are read, and which of them are remembered."""
 
 from audit_lib.model.deployment import Deployment
-from audit_lib.model.recipes.edit import ALREADY, Edit, Flags, Refused, flags, refused, running
+from audit_lib.model.recipes.edit import (
+    ALREADY,
+    WORDS,
+    Edit,
+    Flags,
+    Refused,
+    flags,
+    refused,
+    running,
+)
 from audit_lib.model.settings import Role
 from audit_lib.model.situation import round_up
 
@@ -19,6 +28,16 @@ def prefill_chunk(deployment: Deployment, role: Role, tokens: int) -> Edit | Ref
     if tokens > budget and not deployment.release.has("budget_follows_chunk"):
         wanted["--max-prefill-tokens"] = tokens
     return flags(deployment, role, wanted)
+
+
+def prefill_pass(deployment: Deployment, role: Role, tokens: int) -> Edit | Refused:
+    """Room for that many tokens in a pass, without cutting prompts that are whole today."""
+    now = running(deployment, role)
+    chunk = now.args.get("chunked_prefill_size")
+    if now.role != "decode" and isinstance(chunk, int) and not 0 < chunk <= tokens:
+        budget: Flags = {"--max-prefill-tokens": tokens + 1}
+        return flags(deployment, role, budget, notes=[WORDS("notes.budget")])
+    return prefill_chunk(deployment, role, tokens)
 
 
 def mixed_chunk(deployment: Deployment, role: Role) -> Edit | Refused:

@@ -23,7 +23,12 @@ def prefill_batch(case: Case, state: State) -> Advice:
     facts, settings = case.facts, case.running(state)
     if case.role == "decode":
         return
-    chunk = settings.positive("chunked_prefill_size") if case.known else _chunk_seen(facts)
+    limits = {
+        "prefill_batch": settings.positive("chunked_prefill_size"),
+        "prefill_batch.budget": settings.positive("max_prefill_tokens"),
+    }
+    limits = limits if case.known else {"prefill_batch.guessed": _chunk_seen(facts)}
+    chunk, lever = min(((n, name) for name, n in limits.items() if n), default=(0, ""))
     if not chunk:
         return
     seen = facts.steady.tokens_per_prefill if facts.steady else None
@@ -31,10 +36,11 @@ def prefill_batch(case: Case, state: State) -> Advice:
         return  # The passes do not fill today's chunk.
     gaps = case.shows("host_gaps") if case.ledger.share("host", "prefill") >= _PAUSES else None
     largest = min(_LARGEST_CHUNK, _LARGEST_PASS // settings.attn_dp)
-    sizes = sorted({n for n in (2 * chunk, 4 * chunk, USUAL_CHUNK) if chunk < n <= largest})
+    least = max(chunk, seen or 0)  # A pass always takes its first prompt, even past the budget.
+    sizes = sorted({n for n in (2 * chunk, 4 * chunk, USUAL_CHUNK) if least < n <= largest})
     for size in sizes if state.prediction else sizes[:1]:
-        edit = recipes.prefill_chunk(state.deployment, case.role, size)
-        for advice in case.offer("prefill_batch", state, edit, now=f"{chunk:,}", size=f"{size:,}"):
+        edit = recipes.prefill_pass(state.deployment, case.role, size)
+        for advice in case.offer(lever, state, edit, now=f"{chunk:,}", size=f"{size:,}"):
             if isinstance(advice, Move) and gaps:
                 shown = replace(
                     advice.item, evidence=gaps.reason, step="timeline", exhibit="phases"
