@@ -69,6 +69,11 @@ def test_the_report_opens_offline_and_its_links_lead_somewhere(judged):
     assert sum(link.startswith("data:") for link in page.links) >= 5
 
 
+def test_a_sentence_that_the_next_one_refers_to_stays_although_a_chart_repeats_it(judged):
+    text = " ".join(Parsed(read(judged, "report.html")).text.split())
+    assert re.search(r"A placement with no redundant experts [^%]+ plan it\. It takes no", text)
+
+
 def test_page_one_has_the_answer_and_every_page_says_synthetic(judged):
     pages = [" ".join(p.extract_text().split()) for p in PdfReader(judged / "report.pdf").pages]
     cost = results(judged)["cost"]["cost_per_million_output_tokens"]

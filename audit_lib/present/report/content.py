@@ -142,9 +142,12 @@ class Report:
         titles = {f"{one['title']}." for one in drawn}
         said.update(titles)
         first, *more = blocks.sentences(page.answer)
+        # Only the last sentences can go, since a later one may refer to an earlier.
+        while more and more[-1] in titles:
+            more.pop()
         found = [
             *blocks.aside("answer", "" if first in titles and not more else first),
-            *blocks.paragraph(" ".join(one for one in more if one not in titles)),
+            *blocks.paragraph(" ".join(more)),
             *blocks.bullets(one for one in page.findings if one not in said),
             *notes,
             *blocks.aside("caution", lines=[one for one in page.cautions if one not in said]),
