@@ -206,6 +206,8 @@ def _fit(deployment: Deployment, timed: Sequence[Observation], start: Calibratio
 
     def tuned(given: Calibration, x: Vector) -> Calibration:
         both, latency, work, launch, prefill, passes, room, kept = np.exp(x * stray).tolist()
+        # A curve states a pass's launch time in tokens, so it follows the time of a token.
+        passes *= both * prefill if given.curve else 1
         return replace(
             given,
             decode=replace(given.decode, latency=both * latency, work=both * work, launch=launch),

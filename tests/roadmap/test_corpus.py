@@ -50,6 +50,17 @@ def test_an_unchunked_server_that_prefills_one_prompt_a_pass_gets_a_larger_budge
     assert (flag, budget > 4096) == ("--max-prefill-tokens", True)
 
 
+def test_two_logs_of_one_server_agree_on_the_fixed_cost_of_a_pass(corpus):
+    """Every pass has 2,048 tokens, so neither log shows what a larger one would save."""
+    parts = []
+    for log in corpus.glob("logs/qwen3-235b-npu-*"):
+        found = diagnosis_of(log)
+        (saving,) = (one.saving_alone for one in found.items if one.id == "prefill_batch")
+        assert saving.low <= 0
+        parts.append(saving.expected / found.ledger.share(phase="prefill"))
+    assert parts[0] == pytest.approx(parts[1], abs=0.1)
+
+
 def test_graphs_are_not_advised_where_decode_is_negligible(corpus):
     found = diagnosis_of(*corpus.glob("*/v4flash-h100x16-a2anone-prefill.*"))
     assert "all_to_all" in ids(found)

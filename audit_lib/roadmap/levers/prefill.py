@@ -36,7 +36,8 @@ def prefill_batch(case: Case, state: State) -> Advice:
         return  # The passes do not fill today's chunk.
     gaps = case.shows("host_gaps") if case.ledger.share("host", "prefill") >= _PAUSES else None
     largest = min(_LARGEST_CHUNK, _LARGEST_PASS // settings.attn_dp)
-    least = max(chunk, seen or 0)  # A pass always takes its first prompt, even past the budget.
+    # A pass always takes its first prompt, even past the budget.
+    least = max(chunk, seen or 0) if lever.endswith("budget") else chunk
     sizes = sorted({n for n in (2 * chunk, 4 * chunk, USUAL_CHUNK) if least < n <= largest})
     for size in sizes if state.prediction else sizes[:1]:
         edit = recipes.prefill_pass(state.deployment, case.role, size)
