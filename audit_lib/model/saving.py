@@ -41,4 +41,6 @@ def saving(
         unmoved = round(ratio * moved, 9)  # Rounding errors must not turn no saving into a loss.
         worst = max(worst, unmoved)
         best = min(best, unmoved * (1 - decode * (1 - old.batch / new.batch)))
+        if new.step_ms >= old.step_ms and new.workload.cache_hit == workload.cache_hit:
+            best = max(best, min(ratio, unmoved * old.batch / new.batch))
     return Range(1 - worst, 1 - ratio, 1 - best)

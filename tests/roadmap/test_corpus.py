@@ -96,6 +96,12 @@ def test_an_idle_prefill_pool_is_checked_by_its_idle_time(corpus):
     assert "tokens" not in item.latency
 
 
+def test_twice_the_batch_never_saves_more_than_half(corpus):
+    item = diagnosis_of(corpus / "logs/r1-npu-pd-decode.log.gz").items[0]
+    assert item.inputs["batch afterwards"] == 2 * item.inputs["batch today"]
+    assert item.saving.high == pytest.approx(0.5)
+
+
 def test_a_cap_is_called_a_possible_choice(corpus):
     verdict = diagnosis_of(corpus / "logs/r1-npu-pd-decode.log.gz").verdict
     assert "deliberate choice" in verdict.doubts[0]
