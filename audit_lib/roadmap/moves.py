@@ -7,11 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from audit_lib.model import recipes
 from audit_lib.model.calibrate import Calibration
 from audit_lib.model.deployment import Deployment, Phase, Term, Workload
 from audit_lib.model.predict import Prediction, fits, predict
 from audit_lib.model.ranges import Range
+from audit_lib.model.recipes.edit import Edit, Refused, running
 from audit_lib.model.saving import saving
+from audit_lib.model.settings import Role
 from audit_lib.roadmap.results import Item
 
 _LOW, _EXPECTED, _HIGH = range(3)
@@ -63,6 +66,33 @@ class State:
     def fits(self) -> bool:
         """False only where the GPUs' memory is known to be too small."""
         return self.workload is None or fits(*self._modelled(), self.calibration)
+
+    def with_room(self, role: Role, edit: Edit | Refused | Deployment) -> Deployment | Refused:
+        """The edited deployment, with the cap and graphs that its new batch needs.
+
+        A limit that binds today is left as it is, since lifting that is another lever's saving,
+        unless the edit has to choose that limit anew.
+        """
+        if isinstance(edit, Refused):
+            return edit
+        after = edit.applied(self.deployment) if isinstance(edit, Edit) else edit
+        before, now = self.prediction, replace(self, deployment=after).prediction
+        if not (before and now and self.workload) or role == "prefill":
+            return after
+        settings, batch = after.main.settings, math.ceil(now.batch)
+        capped = now.held_by == "cap" and before.held_by != "cap"
+        if capped:
+            schedulers = settings.attn_dp * settings.replicas * after.main.copies
+            batch = math.ceil(min(self.workload.concurrency, now.capacity or math.inf) / schedulers)
+        covers = before.on_graph or settings.attn_dp != running(self.deployment, role).attn_dp
+        if covers and (capped or not now.on_graph):
+            roomier = recipes.batch(after, role, batch)
+        elif capped:
+            cap = {"--max-running-requests": batch * settings.attn_dp}
+            roomier = recipes.flags(after, role, cap)
+        else:
+            return after
+        return roomier.applied(after) if isinstance(roomier, Edit) else after
 
     def _modelled(self, bound: int = _EXPECTED, since: int = 0) -> tuple[Deployment, Workload]:
         """With the assumptions of the moves from `since` on at one bound of their ranges."""

@@ -11,7 +11,7 @@ from audit_lib.model.deployment import Deployment
 from audit_lib.model.predict import Prediction, predict
 from audit_lib.model.server import server_of
 from audit_lib.params.scope import Model
-from audit_lib.roadmap.moves import at_concurrency
+from audit_lib.roadmap.moves import State, at_concurrency
 from audit_lib.roadmap.today import Today
 
 
@@ -30,7 +30,8 @@ def what_ifs(measured: Measurements, today: Today) -> list[WhatIf]:
     cases = [("Today's set-up", today.deployment, load)]
     cases += [("Half the load", today.deployment, load // 2)] * (load >= 2)
     cases.append(("Twice the load", today.deployment, 2 * load))
-    cases += [(name, changed, load) for name, changed in _changes(measured, today.deployment)]
+    start = State(today.deployment, at_concurrency(today.workload, load), today.calibration)
+    cases += [(name, changed, load) for name, changed in _changes(measured, start)]
 
     def predicted(deployment: Deployment, load: float) -> Prediction | None:
         return predict(deployment, at_concurrency(today.workload, load), today.calibration)
@@ -38,7 +39,8 @@ def what_ifs(measured: Measurements, today: Today) -> list[WhatIf]:
     return [WhatIf(name, one.gpus, load, predicted(one, load)) for name, one, load in cases]
 
 
-def _changes(measured: Measurements, today: Deployment) -> Iterator[tuple[str, Deployment]]:
+def _changes(measured: Measurements, start: State) -> Iterator[tuple[str, Deployment]]:
+    today = start.deployment
     setup, variant, main = measured.setup, measured.variant, today.main
     unplanned = variant.model_copy(update={"model": Model(config=variant.model.config)})
     if setup.planned and (planned := changed_deployment(setup, unplanned, variant)):
@@ -56,5 +58,5 @@ def _changes(measured: Measurements, today: Deployment) -> Iterator[tuple[str, D
     if main.copies % 2 and tp % 2 == 0:
         edits[f"Half the GPUs (TP {tp // 2})"] = recipes.parallel(today, role, tp=tp // 2)
     for name, edit in edits.items():
-        if isinstance(edit, recipes.Edit):
-            yield name, edit.applied(today)
+        if isinstance(changed := start.with_room(role, edit), Deployment):
+            yield name, changed

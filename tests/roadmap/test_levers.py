@@ -2,6 +2,8 @@
 
 import pytest
 
+from audit_lib.roadmap.today import today_of
+from audit_lib.roadmap.what_ifs import what_ifs
 from tests.roadmap import scenarios as s
 from tests.roadmap.files import Deployment, flags, ids, refused
 from tests.roadmap.scenarios import diagnosed
@@ -80,6 +82,17 @@ def test_a_change_that_at_worst_saves_nothing_is_in_the_launch_command(tmp_path,
     found = server.decode(40, 32, step_ms, queue=90).diagnose()
     assert found.items[0].saving.low == 0
     assert "--max-running-requests 64" in found.results()["verdict"]["launch"][0]["command"]
+
+
+def test_a_what_if_has_the_roadmaps_price(tmp_path):
+    """DP attention has to choose the graphs anew, and they then cover the batch."""
+    server = Deployment(tmp_path, "1.0.1", graphs=64, tp_size=8, pool=600_000).start()
+    found = server.decode(8, 60, 28).decode(60, 192, 54).model().diagnose(hardware=s.H200)
+    measured = found.pools[0].measured
+    costs = {one.change: one.prediction for one in what_ifs(measured, today_of(measured))}
+    left = costs["Attention DP 8"].cost_per_million / costs["Today's set-up"].cost_per_million
+    tried = [one.saving.expected for id_, one, *_ in found.search.tried() if id_ == "dp_attention"]
+    assert 1 - left == pytest.approx(tried[0])
 
 
 def test_graphs_that_already_cover_the_higher_cap_are_left_alone(tmp_path):

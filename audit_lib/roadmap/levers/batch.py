@@ -111,7 +111,7 @@ def kv_pool(case: Case, state: State) -> Advice:
                 )
     load = _load_that_waits(case, state)
     for lever, edit, values in edits:
-        for advice in case.offer(lever, state, case.with_room(state, edit), **values):
+        for advice in case.offer(lever, state, state.with_room(case.role, edit), **values):
             yield _at_load(advice, state, load) if isinstance(advice, Move) else advice
 
 

@@ -1,6 +1,5 @@
 """What a lever looks at, and how it words a change."""
 
-import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -125,35 +124,6 @@ class Case:
             "each": self.facts.each,
             "role": self.role,
         }
-
-    def with_room(self, state: State, edit: Edit | Refused | Deployment) -> Deployment | Refused:
-        """The edited deployment, with the cap and graphs that its new batch needs.
-
-        A limit that binds today is left as it is, since lifting that is another lever's saving,
-        unless the edit has to choose that limit anew.
-        """
-        if isinstance(edit, Refused):
-            return edit
-        after = edit.applied(state.deployment) if isinstance(edit, Edit) else edit
-        before, now = state.prediction, replace(state, deployment=after).prediction
-        if not (before and now and state.workload) or self.role == "prefill":
-            return after
-        settings, batch = after.main.settings, math.ceil(now.batch)
-        capped = now.held_by == "cap" and before.held_by != "cap"
-        if capped:
-            schedulers = settings.attn_dp * settings.replicas * after.main.copies
-            batch = math.ceil(
-                min(state.workload.concurrency, now.capacity or math.inf) / schedulers
-            )
-        covers = before.on_graph or settings.attn_dp != self.running(state).attn_dp
-        if covers and (capped or not now.on_graph):
-            roomier = recipes.batch(after, self.role, batch)
-        elif capped:
-            cap = {"--max-running-requests": batch * settings.attn_dp}
-            roomier = recipes.flags(after, self.role, cap)
-        else:
-            return after
-        return roomier.applied(after) if isinstance(roomier, Edit) else after
 
 
 def _words(lever: str) -> Mapping[str, Any]:

@@ -34,7 +34,7 @@ def dp_attention(case: Case, state: State) -> Advice:
         sizes = sizes[-1:] if copied and busy and settings.attn_dp == 1 else []
     for size in reversed(sizes):
         edit = recipes.dp_attention(state.deployment, case.role, size)
-        yield from case.offer("dp_attention", state, case.with_room(state, edit), size=size)
+        yield from case.offer("dp_attention", state, state.with_room(case.role, edit), size=size)
     chunk = case.facts.settings.positive("chunked_prefill_size")
     if sizes and chunk and chunk < USUAL_CHUNK and _searchable(case, state):
         # SGLang divides the chunk among the ranks, which would leave each a very small one.
@@ -42,14 +42,14 @@ def dp_attention(case: Case, state: State) -> Advice:
         if isinstance(edit := recipes.dp_attention(state.deployment, case.role, size), Edit):
             split = edit.applied(state.deployment)
             if isinstance(kept := recipes.prefill_chunk(split, case.role, chunk), Edit):
-                after = case.with_room(state, kept.applied(split))
+                after = state.with_room(case.role, kept.applied(split))
                 yield from case.offer("dp_attention", state, after, size=size)
 
 
 def dp_attention_off(case: Case, state: State) -> Advice:
     if _searchable(case, state) and case.running(state).attn_dp > 1:
         edit = recipes.dp_attention(state.deployment, case.role, 1)
-        yield from case.offer("dp_attention_off", state, case.with_room(state, edit))
+        yield from case.offer("dp_attention_off", state, state.with_room(case.role, edit))
 
 
 def _resized(case: Case, state: State, tp: int, copies: int) -> Deployment | Refused:
@@ -57,7 +57,7 @@ def _resized(case: Case, state: State, tp: int, copies: int) -> Deployment | Ref
     if isinstance(edit, Refused):
         return edit
     resized = edit.applied(state.deployment).edited({}, role=case.role, copies=copies)
-    return case.with_room(state, resized)
+    return state.with_room(case.role, resized)
 
 
 def _smaller_sizes(case: Case, state: State) -> Iterator[int]:
@@ -109,7 +109,7 @@ def all_to_all(case: Case, state: State) -> Advice:
     if not case.known or settings.all_to_all or settings.attn_dp == 1 or settings.device != "cuda":
         return
     edit = recipes.all_to_all(state.deployment, case.role)
-    for advice in case.offer("all_to_all", state, case.with_room(state, edit)):
+    for advice in case.offer("all_to_all", state, state.with_room(case.role, edit)):
         # Without it every layer gathers all tokens on all GPUs, which large passes pay most for.
         gathers = case.shows("exposed_transfer") or activity.prefill >= 0.5
         yield replace(advice, warranted=bool(gathers)) if isinstance(advice, Move) else advice
@@ -118,7 +118,7 @@ def all_to_all(case: Case, state: State) -> Advice:
 def all_to_all_off(case: Case, state: State) -> Advice:
     if _searchable(case, state) and case.running(state).all_to_all:
         edit = recipes.all_to_all(state.deployment, case.role, on=False)
-        yield from case.offer("all_to_all_off", state, case.with_room(state, edit))
+        yield from case.offer("all_to_all_off", state, state.with_room(case.role, edit))
 
 
 def two_batch_overlap(case: Case, state: State) -> Advice:

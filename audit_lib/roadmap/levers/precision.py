@@ -16,7 +16,7 @@ def kv_fp8(case: Case, state: State) -> Advice:
     if isinstance(edit, Refused) and edit.already and case.shows("pool_full") and not state.moves:
         yield case.refusal("kv_fp8", "already")
     if case.role != "prefill":
-        yield from case.offer("kv_fp8", state, case.with_room(state, edit))
+        yield from case.offer("kv_fp8", state, state.with_room(case.role, edit))
 
 
 def weight_quantisation(case: Case, state: State) -> Advice:
@@ -32,5 +32,5 @@ def weight_quantisation(case: Case, state: State) -> Advice:
     edit = recipes.weights(deployment, case.role, narrower)
     loads_as_is = narrower == "fp8"
     lever = "weight_quantisation" if loads_as_is else "weight_quantisation.checkpoint"
-    change = case.with_room(state, edit) if isinstance(edit, Edit) else edit
+    change = state.with_room(case.role, edit) if isinstance(edit, Edit) else edit
     yield from case.offer(lever, state, change, type=narrower.upper(), now=now.upper())

@@ -34,7 +34,7 @@ def draft_length(case: Case, state: State) -> Advice:
 
 def _drafting(case: Case, state: State, lever: str) -> Advice:
     for steps in _STEPS if state.prediction and state.deployment.model else ():
-        edit = case.with_room(state, recipes.speculation(state.deployment, case.role, steps))
+        edit = state.with_room(case.role, recipes.speculation(state.deployment, case.role, steps))
         for advice in case.offer(lever, state, edit, tokens=count(steps, "token")):
             if isinstance(advice, Move) and (after := state.after(advice).prediction):
                 words = WORDS["speculation_on"]["assumes"]
@@ -47,7 +47,7 @@ def speculation_off(case: Case, state: State) -> Advice:
     facts, gain = case.facts, speculation_gain(case.facts)
     if not facts.settings.speculation or case.role == "prefill" or (gain and gain >= 1):
         return
-    edit = case.with_room(state, recipes.speculation(state.deployment, case.role, 0))
+    edit = state.with_room(case.role, recipes.speculation(state.deployment, case.role, 0))
     for advice in case.offer("speculation_off", state, edit):
         if isinstance(advice, Move) and gain:
             lost = (1 - gain) * (case.ledger.share(phase="decode") or 1)
