@@ -140,7 +140,7 @@ def test_results_are_plain_json_with_the_fixed_keys():
     results = json.loads(json.dumps(diagnosed(s.explicit_graph_list).results(), allow_nan=False))
     assert {"constraint", "confidence", "scale_out"} <= set(results["verdict"])
     first = results["roadmap"][0]
-    assert first["set_flags"]["--cuda-graph-bs-decode"] == [48, 63, 64]
+    assert first["set_flags"]["--cuda-graph-bs-decode"] == [48, 56, 60, 63, 64]
     assert (first["basis"], first["set_env"]) == ("modelled", {})
     assert list(first["saving"]) == ["low", "expected", "high"]
 

@@ -55,7 +55,8 @@ def test_the_fix_for_the_fault_leads(scenario, constraint, first, change):
 def test_an_explicit_graph_list_is_extended_in_sizes_that_the_server_keeps():
     """Attention TP is 4, so the server dropped 63. It captures nothing above a rank's cap."""
     item = diagnosed(s.explicit_graph_list, "0.5.9").items[0]
-    assert item.set_flags == {"--max-running-requests": 2 * 64, "--cuda-graph-bs": (48, 63, 64)}
+    sizes = (48, 56, 60, 63, 64)
+    assert item.set_flags == {"--max-running-requests": 2 * 64, "--cuda-graph-bs": sizes}
     assert item.rollback == "Restart with --max-running-requests 126 --cuda-graph-bs 48 63."
 
 

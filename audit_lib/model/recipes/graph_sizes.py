@@ -63,6 +63,7 @@ def _sizes(settings: ServerSettings, top: int) -> tuple[int, ...]:
     listed = settings.graph_sizes
     if not listed:
         return ()
-    start, unit = min(top, listed[-1]), alignment(settings)
+    unit = alignment(settings)
+    start = min(top, max((size for size in listed if size % unit == 0), default=0))
     added = {min(top, round_up(start + (top - start) * n / 3, unit)) for n in (1, 2, 3)}
     return tuple(sorted({size for size in listed if size < top} | added))
