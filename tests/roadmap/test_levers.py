@@ -115,6 +115,11 @@ def test_a_cap_above_the_target_load_does_not_bind(tmp_path):
     assert found.verdict.constraint != "admission"
 
 
+def test_the_mean_queue_is_not_added_to_the_largest_batch():
+    """The queue is longest when the batch is smallest, so their sum was never in flight."""
+    assert "The queue averages" in diagnosed(s.pool_full).verdict.reasons[0]
+
+
 def test_the_chunk_size_is_given_for_all_dp_ranks():
     item = diagnosed(s.small_prefill_passes).items[0]
     assert item.set_flags == {"--chunked-prefill-size": 2 * 1024 * 2}
