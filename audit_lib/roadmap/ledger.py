@@ -19,6 +19,7 @@ from audit_lib.roadmap.results import ADVICE, CAUSES, Basis, Cause, Ledger, Part
 from audit_lib.roadmap.today import today_of
 
 _SLOWER_CLIENT = 0.7
+_ROUNDING = 1e-6
 _SPREAD = 1.4  # Batches that differ less than this show no slope.
 _Share = tuple[Cause, float, Basis, str]
 
@@ -204,7 +205,7 @@ def _underfilled(facts: Facts) -> float:
 def missed_prefixes(facts: Facts) -> float:
     """The share of prefilled tokens that a perfect cache would have spared."""
     ideal, achieved = facts.ideal_hit, facts.cache_hit
-    if ideal is None or achieved is None or achieved >= ideal:
+    if ideal is None or achieved is None or achieved >= ideal - _ROUNDING:
         return 0
     return (ideal - achieved) / (1 - achieved)
 

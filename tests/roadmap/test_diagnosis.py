@@ -4,6 +4,7 @@ import json
 import re
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -13,6 +14,7 @@ from audit_lib.params import BASELINE
 from audit_lib.present.pages.roadmap import page
 from audit_lib.present.steps import STEPS, page_of
 from audit_lib.present.svg import to_svg
+from audit_lib.roadmap.ledger import missed_prefixes
 from audit_lib.roadmap.study import Study
 from tests.experts.dumps import study_of
 from tests.roadmap import scenarios as s
@@ -53,6 +55,10 @@ def test_any_sweep_gives_a_ledger_that_adds_up(loads, lengths, role, cap, graphs
     low, expected, high = found.combined_saving() or (0, 0, 0)
     assert max(0, low) <= expected <= high < 1
     assert found.verdict.scale_out != "buy"
+
+
+def test_a_cache_that_is_perfect_but_for_rounding_repeats_no_prefill():
+    assert missed_prefixes(SimpleNamespace(ideal_hit=0.494791666, cache_hit=0.494791662)) == 0
 
 
 def test_a_traced_gap_is_its_share_of_the_step():
