@@ -26,6 +26,8 @@ def described(facts: Facts, start: State, move: Move, after: State, saving: Rang
     )
     if item.exhibit in _FROM_LOGS and facts.episode is None:
         item = replace(item, exhibit="points" if facts.point else "counters")
+        if facts.timeline and not (facts.point or facts.scrape):
+            item = replace(item, step="timeline", exhibit="phases")
     if saving is None:
         return replace(item, assumes="")
     if move.known:

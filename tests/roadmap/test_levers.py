@@ -177,6 +177,35 @@ def test_graphs_that_are_off_are_called_no_help_where_prompts_take_the_time():
     assert "answers are only 8 tokens long" in refused(found, "CUDA graphs")
 
 
+def test_traced_decode_without_graphs_is_not_argued_from_prefill(tmp_path):
+    gap = ("scheduler.process_batch_result", 9000)
+    server = Deployment(tmp_path).trace({s.GEMM: 2000}, gap=gap, graph=False)
+    server.trace({s.GEMM: 200}, step="EXTEND bs=2 toks=900", gap=(gap[0], 90_000))
+    (item,) = (one for one in server.diagnose().items if one.id == "cuda_graphs")
+    assert "prefill" not in item.evidence
+    assert (item.step, item.exhibit) == ("timeline", "phases")
+
+
+def test_a_faster_kernel_points_to_the_chart_of_kernels():
+    item = diagnosed(s.slow_experts).items[0]
+    assert (item.id, item.step, item.exhibit) == ("moe_backend", "kernels", "classes")
+
+
+def test_a_traced_fault_has_no_second_price_beside_that_of_its_fix():
+    found = diagnosed(s.custom_all_reduce_off)
+    (reason,) = (one.reason for one in found.symptoms if one.name == "own_all_reduce_off")
+    assert found.items[0].saving
+    assert "%" not in reason
+
+
+def test_misses_that_cost_little_get_no_cache_in_host_memory(tmp_path):
+    """Prefill takes 100 ms in every 3.3 s, so no cache can save 5%."""
+    server = Deployment(tmp_path, pool=30_000).start()
+    found = server.busy(20, 5, 80, [(100, 4224)], usage=0.7).shared_prefixes().diagnose()
+    assert 0.02 < found.ledger.share("repeated_prefill") < 0.05
+    assert "hicache" not in ids(found)
+
+
 def test_graphs_are_advised_on_other_accelerators_too(tmp_path):
     server = Deployment(tmp_path, graphs=32, device="npu").start()
     assert ids(server.decode(20, 30, 8).decode(40, 67, 32).diagnose()) == ["cuda_graph_batch"]

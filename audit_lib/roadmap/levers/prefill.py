@@ -111,7 +111,8 @@ def prefix_routing(case: Case, state: State) -> Advice:
 
 
 def hicache(case: Case, state: State) -> Advice:
-    if case.points_to("hicache") and case.facts.settings.device != "cpu":
+    misses = case.points_to("hicache")
+    if misses and not 0 < misses.weight < WORTHWHILE and case.facts.settings.device != "cpu":
         edit = recipes.hierarchical_cache(state.deployment, case.role)
         yield from _more_hits(case, "hicache", state, edit)
 

@@ -20,6 +20,8 @@ def _lever(remedy: Remedy) -> Lever:
     def lever(case: Case, state: State) -> Advice:
         traced = case.facts.timeline is not None and bool(remedy.terms)
         step, exhibit = ("timeline", "phases") if traced else ("load", "wall_time")
+        if traced and remedy.constraint == "kernel" and case.facts.measured.kernels:
+            step, exhibit = "kernels", "classes"
         given = {key: getattr(remedy, key) for key in _SHARED}
         item = Item(role=case.role, step=step, exhibit=exhibit, **given)
         both = remedy.both_pools and state.deployment.prefill is not None

@@ -60,7 +60,8 @@ def _known(
     span = Range(*(sum(loss[bound] for loss in losses.values()) for bound in range(3)))
     weight = span.expected if ledger.parts else 0
     figures |= {"least": slows.low, "most": slows.high, "slowed": _slowed(row)}
-    figures["share"] = weight if weight >= NOTICEABLE else None
+    # With a trace, the fix is priced from the traced time, and a second figure would differ.
+    figures["share"] = weight if weight >= NOTICEABLE and not traces else None
     if traces and "draft" not in row["terms"]:
         fields["terms"] = tuple((phase, term) for phase in phases for term in row["terms"])
         fields["excess"] = Range(*(1 - 1 / times for times in slows))
