@@ -19,6 +19,7 @@ from audit_lib.roadmap.results import ADVICE, CAUSES, Basis, Cause, Ledger, Part
 from audit_lib.roadmap.today import today_of
 
 _SLOWER_CLIENT = 0.7
+_ROUNDING = 1e-6
 _SPREAD = 1.4  # Batches that differ less than this show no slope.
 _Share = tuple[Cause, float, Basis, str]
 
@@ -64,7 +65,8 @@ def _with_usual_terms(ledger: Ledger, facts: Facts) -> Ledger:
     parts = []
     for part in ledger.parts:
         left = part.share
-        if part.cause == "unexplained" and part.phase != "all":
+        untraced = not traced.parts_of(facts, part.phase)
+        if part.cause == "unexplained" and part.phase != "all" and untraced:
             for cause, share in _usual_terms(ledger, part.phase, usual, own):
                 taken = min(left, max(0, share))
                 note = ADVICE(f"ledger.usual_{cause}")
@@ -205,7 +207,7 @@ def _underfilled(facts: Facts) -> float:
 def missed_prefixes(facts: Facts) -> float:
     """The share of prefilled tokens that a perfect cache would have spared."""
     ideal, achieved = facts.ideal_hit, facts.cache_hit
-    if ideal is None or achieved is None or achieved >= ideal:
+    if ideal is None or achieved is None or achieved >= ideal - _ROUNDING:
         return 0
     return (ideal - achieved) / (1 - achieved)
 

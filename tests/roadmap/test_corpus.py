@@ -43,6 +43,24 @@ def test_the_graph_fix_takes_effect_and_predicts_the_sibling_run(corpus):
     assert found.verdict.next_constraint == "kv_memory"
 
 
+def test_an_unchunked_server_that_prefills_one_prompt_a_pass_gets_a_larger_budget(corpus):
+    """Its prompts of 2,048 tokens each fill --max-prefill-tokens, and two need over 4,096."""
+    found = diagnosis_of(corpus / "logs/qwen3-235b-npu-c576-in-graph.log.gz")
+    ((flag, budget),) = found.items[0].set_flags.items()
+    assert (flag, budget > 4096) == ("--max-prefill-tokens", True)
+
+
+def test_two_logs_of_one_server_agree_on_the_fixed_cost_of_a_pass(corpus):
+    """Every pass has 2,048 tokens, so neither log shows what a larger one would save."""
+    parts = []
+    for log in corpus.glob("logs/qwen3-235b-npu-*"):
+        found = diagnosis_of(log)
+        (saving,) = (one.saving_alone for one in found.items if one.id == "prefill_batch")
+        assert saving.low <= 0
+        parts.append(saving.expected / found.ledger.share(phase="prefill"))
+    assert parts[0] == pytest.approx(parts[1], abs=0.1)
+
+
 def test_graphs_are_not_advised_where_decode_is_negligible(corpus):
     found = diagnosis_of(*corpus.glob("*/v4flash-h100x16-a2anone-prefill.*"))
     assert "all_to_all" in ids(found)
@@ -68,6 +86,20 @@ def test_the_model_passes_through_a_sweep_that_has_a_log_too(corpus):
     found = diagnosis_of(*corpus.glob("*/v4flash-h100x16-a2anone-decode.*"))
     predicted = found.search.start.prediction.output_tokens_per_s
     assert predicted == pytest.approx(found.pools[0].point.output_tokens_per_s, rel=1e-3)
+
+
+def test_an_idle_prefill_pool_is_checked_by_its_idle_time(corpus):
+    """The pool runs no decode batch, so neither the batch nor the time per token can move."""
+    item = diagnosis_of(*corpus.glob("logs/minimax-gb300-pd-tp2-[dp]*")).items[0]
+    assert (item.role, "idle" in item.verify) == ("prefill", True)
+    assert "batch" not in item.verify
+    assert "tokens" not in item.latency
+
+
+def test_twice_the_batch_never_saves_more_than_half(corpus):
+    item = diagnosis_of(corpus / "logs/r1-npu-pd-decode.log.gz").items[0]
+    assert item.inputs["batch afterwards"] == 2 * item.inputs["batch today"]
+    assert item.saving.high == pytest.approx(0.5)
 
 
 def test_a_cap_is_called_a_possible_choice(corpus):

@@ -2,6 +2,8 @@
 
 import pytest
 
+from audit_lib.roadmap.today import today_of
+from audit_lib.roadmap.what_ifs import what_ifs
 from tests.roadmap import scenarios as s
 from tests.roadmap.files import Deployment, flags, ids, refused
 from tests.roadmap.scenarios import diagnosed
@@ -53,7 +55,8 @@ def test_the_fix_for_the_fault_leads(scenario, constraint, first, change):
 def test_an_explicit_graph_list_is_extended_in_sizes_that_the_server_keeps():
     """Attention TP is 4, so the server dropped 63. It captures nothing above a rank's cap."""
     item = diagnosed(s.explicit_graph_list, "0.5.9").items[0]
-    assert item.set_flags == {"--max-running-requests": 2 * 64, "--cuda-graph-bs": (48, 63, 64)}
+    sizes = (48, 56, 60, 63, 64)
+    assert item.set_flags == {"--max-running-requests": 2 * 64, "--cuda-graph-bs": sizes}
     assert item.rollback == "Restart with --max-running-requests 126 --cuda-graph-bs 48 63."
 
 
@@ -71,6 +74,26 @@ def test_one_measured_batch_leaves_open_what_twice_the_batch_saves(tmp_path):
     server = Deployment(tmp_path, max_running_requests=32).bench(128, 1335, 24, ttft=36_000)
     saving = server.diagnose().items[0].saving
     assert (saving.low, saving.high) == pytest.approx((0, 0.5), abs=0.08)
+
+
+@pytest.mark.parametrize("step_ms", [19, 24, 31, 37, 56])
+def test_a_change_that_at_worst_saves_nothing_is_in_the_launch_command(tmp_path, step_ms):
+    """A step that doubles with its batch saves exactly nothing, which is no loss."""
+    server = Deployment(tmp_path, max_running_requests=32).start()
+    found = server.decode(40, 32, step_ms, queue=90).diagnose()
+    assert found.items[0].saving.low == 0
+    assert "--max-running-requests 64" in found.results()["verdict"]["launch"][0]["command"]
+
+
+def test_a_what_if_has_the_roadmaps_price(tmp_path):
+    """DP attention has to choose the graphs anew, and they then cover the batch."""
+    server = Deployment(tmp_path, "1.0.1", graphs=64, tp_size=8, pool=600_000).start()
+    found = server.decode(8, 60, 28).decode(60, 192, 54).model().diagnose(hardware=s.H200)
+    measured = found.pools[0].measured
+    costs = {one.change: one.prediction for one in what_ifs(measured, today_of(measured))}
+    left = costs["Attention DP 8"].cost_per_million / costs["Today's set-up"].cost_per_million
+    tried = [one.saving.expected for id_, one, *_ in found.search.tried() if id_ == "dp_attention"]
+    assert 1 - left == pytest.approx(tried[0])
 
 
 def test_graphs_that_already_cover_the_higher_cap_are_left_alone(tmp_path):
@@ -92,9 +115,24 @@ def test_a_cap_above_the_target_load_does_not_bind(tmp_path):
     assert found.verdict.constraint != "admission"
 
 
+def test_the_mean_queue_is_not_added_to_the_largest_batch():
+    """The queue is longest when the batch is smallest, so their sum was never in flight."""
+    assert "The queue averages" in diagnosed(s.pool_full).verdict.reasons[0]
+
+
 def test_the_chunk_size_is_given_for_all_dp_ranks():
     item = diagnosed(s.small_prefill_passes).items[0]
     assert item.set_flags == {"--chunked-prefill-size": 2 * 1024 * 2}
+
+
+@pytest.mark.parametrize("chunk", [-1, 8192])
+def test_passes_that_stop_at_the_token_budget_get_a_larger_one(tmp_path, chunk):
+    server = Deployment(tmp_path, chunked_prefill_size=chunk, max_prefill_tokens=2048).start()
+    found = server.busy(20, 32, 20, [(100, 2048)] * 12, queue=20).diagnose()
+    (item,) = (one for one in found.items if one.id == "prefill_batch")
+    assert set(item.set_flags) == {"--max-prefill-tokens"}
+    assert item.set_flags["--max-prefill-tokens"] > 2 * 2048
+    assert "2,048" in item.action
 
 
 def test_mixing_is_refused_where_speculation_turns_it_off():
@@ -128,7 +166,44 @@ def test_an_edit_that_leaves_the_graphs_alone_is_not_credited_with_them():
 def test_a_trace_of_prefill_passes_that_wait_for_the_cpu_gets_larger_passes(tmp_path):
     gap = ("scheduler.process_batch_result", 5000)
     server = Deployment(tmp_path).trace({s.GEMM: 2000}, step="EXTEND bs=2 toks=2048", gap=gap)
-    assert flags(server.diagnose())["--chunked-prefill-size"] == 4096
+    found = server.diagnose()
+    assert flags(found)["--chunked-prefill-size"] == 4096
+    (item,) = (one for one in found.items if one.id == "prefill_batch")
+    assert "If the server's prefill chunk is 2,048 tokens" in item.action
+
+
+def test_graphs_that_are_off_are_called_no_help_where_prompts_take_the_time():
+    found = diagnosed(s.gathering_all_tokens)
+    assert "answers are only 8 tokens long" in refused(found, "CUDA graphs")
+
+
+def test_traced_decode_without_graphs_is_not_argued_from_prefill(tmp_path):
+    gap = ("scheduler.process_batch_result", 9000)
+    server = Deployment(tmp_path).trace({s.GEMM: 2000}, gap=gap, graph=False)
+    server.trace({s.GEMM: 200}, step="EXTEND bs=2 toks=900", gap=(gap[0], 90_000))
+    (item,) = (one for one in server.diagnose().items if one.id == "cuda_graphs")
+    assert "prefill" not in item.evidence
+    assert (item.step, item.exhibit) == ("timeline", "phases")
+
+
+def test_a_faster_kernel_points_to_the_chart_of_kernels():
+    item = diagnosed(s.slow_experts).items[0]
+    assert (item.id, item.step, item.exhibit) == ("moe_backend", "kernels", "classes")
+
+
+def test_a_traced_fault_has_no_second_price_beside_that_of_its_fix():
+    found = diagnosed(s.custom_all_reduce_off)
+    (reason,) = (one.reason for one in found.symptoms if one.name == "own_all_reduce_off")
+    assert found.items[0].saving
+    assert "%" not in reason
+
+
+def test_misses_that_cost_little_get_no_cache_in_host_memory(tmp_path):
+    """Prefill takes 100 ms in every 3.3 s, so no cache can save 5%."""
+    server = Deployment(tmp_path, pool=30_000).start()
+    found = server.busy(20, 5, 80, [(100, 4224)], usage=0.7).shared_prefixes().diagnose()
+    assert 0.02 < found.ledger.share("repeated_prefill") < 0.05
+    assert "hicache" not in ids(found)
 
 
 def test_graphs_are_advised_on_other_accelerators_too(tmp_path):
