@@ -25,6 +25,7 @@ RECIPES = [
     partial(recipes.cap, size=20),
     partial(recipes.memory_fraction, fraction=0.8),
     partial(recipes.prefill_chunk, tokens=3000),
+    partial(recipes.prefill_pass, tokens=3000),
     partial(recipes.speculation, steps=2),
     partial(recipes.weights, dtype="fp4"),
     partial(recipes.dp_attention, ranks=2),
