@@ -86,7 +86,7 @@ class Kernel:
     def execute(self, notebook: Path, target: Path, parameters: Mapping[str, Any]) -> None:
         """The executed copy is kept at `target`, also when it fails."""
         if self._used:
-            self._forget()
+            self._run(_FORGET)
         self._used = True
         try:
             papermill.execute_notebook(
@@ -113,11 +113,16 @@ class Kernel:
                 f"The failed notebook is {target}"
             ) from None
 
-    def _forget(self) -> None:
+    def call(self, function: Callable[..., None], *texts: object) -> None:
+        """Has the kernel run a function of this library, for what it leaves in the cache."""
+        module = f"__import__({function.__module__!r}, fromlist=['*'])"
+        self._run(f"{module}.{function.__name__}(*{list(map(str, texts))!r})")
+
+    def _run(self, code: str) -> None:
         self._manager.disconnect()
         client = self._manager.blocking_client()
         try:
-            client.execute(_FORGET, silent=True, reply=True, timeout=_START_S)
+            client.execute(code, silent=True, reply=True, timeout=_START_S)
         finally:
             client.stop_channels()
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING
 from audit_lib.engagement.gather import fetch_histories
 from audit_lib.engagement.inputs import Inputs
 from audit_lib.engagement.starter import code_of, notebooks_for, shipped_notebooks
+from audit_lib.engagement.workers import local_map
 from audit_lib.errors import AuditError, ParamsError
 from audit_lib.evidence.collect import Mapper
 from audit_lib.files import digest
@@ -47,14 +49,34 @@ def plan(inputs: Inputs, steps: Sequence[str], resume: bool, remeasure: bool) ->
     return Job(inputs, run or inputs.home.start(record), notebooks, remeasure)
 
 
-def prepare(inputs: Inputs, mapper: Mapper) -> Study:
-    """Parse and analyse once, rank by rank in parallel, so that the notebooks find it cached."""
+def prepare(inputs: Inputs, mapper: Mapper, idle: Sequence["Kernel"] = ()) -> Study:
+    """Parse and analyse once, rank by rank in parallel, so that the notebooks find it cached.
+
+    Each `idle` kernel analyses a change meanwhile. A fault is left for the notebook that meets it
+    again, which shows it in context.
+    """
     study = inputs.study(mapper)
-    for name in study.variants:
-        with suppress(Exception):  # the notebook that meets the fault again shows it in context
-            measured = study.measured(name)
-            _ = measured.kernels, measured.experts, measured.traffic, study.today(name)
+    baseline, *changes = study.variants
+    with suppress(Exception):
+        for name in study.variants:
+            study.measured(name)
+    with ThreadPoolExecutor() as asking:
+        for kernel, name in zip(idle, changes, strict=False):
+            asking.submit(kernel.call, _analyse_anew, inputs.params_file, inputs.out_dir, name)
+        _analyse(study, baseline)
+    for name in changes:
+        _analyse(study, name)
     return study
+
+
+def _analyse(study: Study, name: str) -> None:
+    with suppress(Exception):
+        measured = study.measured(name)
+        _ = measured.kernels, measured.experts, measured.traffic, study.today(name)
+
+
+def _analyse_anew(params_file: str, out_dir: str, name: str) -> None:
+    _analyse(Inputs.load(Path(params_file), Path(out_dir)).study(local_map), name)
 
 
 @contextmanager
@@ -101,7 +123,7 @@ def carry_out(
         left = _left(run, job.notebooks)
         independent = _as_shipped(left) and not inputs.live
         shared = warm or running.enter_context(warm_kernels(inputs, left, kernels))
-        study = prepare(inputs, mapper)
+        study = prepare(inputs, mapper, shared[1:])
         ahead = None
         if independent:
             with side_by_side(shared, left, run_in) as executed:
