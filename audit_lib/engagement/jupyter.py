@@ -46,6 +46,18 @@ def running_cell() -> str:
     return str(_shell().history_manager.input_hist_raw[-1]) if in_notebook() else ""
 
 
+def if_cell_fails(action: Callable[[], None]) -> None:
+    """Call `action` at the end of the running cell, if that cell raises."""
+    events = _shell().events
+
+    def ended(result: Any) -> None:
+        events.unregister("post_run_cell", ended)
+        if result is not None and not result.success:
+            action()
+
+    events.register("post_run_cell", ended)
+
+
 def first_in_cell(what: str) -> bool:
     """True once in each execution of a cell, and once in a script."""
     return _count(what) == 1

@@ -3,6 +3,7 @@
 import os
 import re
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from audit_lib.engagement import jupyter
@@ -36,8 +37,11 @@ def open_audit(
         choice = _choice(params_file, out_dir, None if run_id in (None, "") else str(run_id))
         audit = _open(choice, _as_bool(remeasure))
     except BaseException:
-        _close_what_it_would_replace()
+        _close(*_replaced())
         raise
+    # If the rest of the cell fails, `step` and `t` are still those of the audit from before.
+    if replaced := _replaced():
+        jupyter.if_cell_fails(partial(_close, *replaced, audit))
     # A file that is typed into one notebook's first cell is chosen for the others too.
     if params_file and params_file is jupyter.variable("params_file") and not jupyter.headless():
         with suppress(OSError):
@@ -92,8 +96,12 @@ def _open(choice: Choice, remeasure: bool) -> Audit:
     return Audit(inputs, run or inputs.home.start(inputs.record(), run_id), remeasure)
 
 
-def _close_what_it_would_replace() -> None:
+def _replaced() -> list[Audit]:
     """The cell's variable keeps the audit from before, which later cells would go on showing."""
-    for name in _OPENED_INTO.findall(jupyter.running_cell()):
-        if isinstance(previous := jupyter.variable(name), Audit):
-            previous._closed = True
+    held = map(jupyter.variable, _OPENED_INTO.findall(jupyter.running_cell()))
+    return [previous for previous in held if isinstance(previous, Audit)]
+
+
+def _close(*audits: Audit) -> None:
+    for audit in audits:
+        audit._closed = True

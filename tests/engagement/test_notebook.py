@@ -96,3 +96,16 @@ def test_running_an_edited_cell_again_leaves_one_version(run):
     with pytest.raises(AuditError):
         run("audit.note('First, with a wrong step.', step='nowhere')", "one")
     assert run("audit.notes['text'][0]") == "First."
+
+
+def test_a_cell_that_fails_after_its_open_leaves_nothing_from_before(run):
+    run("files = t.files")
+    with pytest.raises(AuditError, match="no variant"):
+        run(f"params_file = 'params/zeta.yaml'\n{OPEN}".replace('"cost"', '"cost", "graphs"'))
+    for cell in ("step.answer()", "t.files", "%%needs files\nfiles"):
+        with pytest.raises(AuditError, match="from the top"):
+            run(cell)
+    run(OPEN)
+    with pytest.raises(ZeroDivisionError):
+        run("1 / 0")
+    assert run("audit.name") == "zeta"
