@@ -1,8 +1,10 @@
 """Adds to, corrects and lists a deployment's notes."""
 
 import json
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any, Literal
 
 import polars as pl
@@ -15,8 +17,11 @@ from audit_lib.params.loading import validate
 from audit_lib.params.notes import Added, Note, Notes
 from audit_lib.present.report.amounts import share_range
 from audit_lib.roadmap.results import Range
+from audit_lib.words import Words
 from audit_lib.workspace import Deployment
 
+_WORDS = Words(__file__, "notes.toml")
+_CALLS = ".notes-cells.json"
 Kind = Literal["notes", "added", "dismissed", "moved", "exhibits"]
 Entries = dict[Kind, dict[str, Any]]
 _LABELS: dict[Kind, str] = {
@@ -46,7 +51,22 @@ def put(home: Deployment, kind: Kind, key: str, entry: object) -> None:
         entries[kind][key] = entry
     if replaced:
         was = held[replaced]["text"] if kind == "notes" else replaced
-        print(f"This replaces the {_LABELS[kind]} that this cell made before: {was}")
+        print(_WORDS("replaces", kind=_LABELS[kind], was=was))
+    if call and old is None and (others := _also_made_for(home, call, key)):
+        figures = {"kind": _LABELS[kind], "name": home.folder.name, "id": key}
+        print(_WORDS("elsewhere", others=others, **figures), file=sys.stderr)
+
+
+def _also_made_for(home: Deployment, call: str, key: str) -> list[str]:
+    """The notebooks serve every deployment, so Run All can carry one's note into another."""
+    files = sorted(home.folder.parent.glob(f"*/{_CALLS}"))
+    return [f.parent.name for f in files if f.parent != home.folder and _calls(f).get(call) == key]
+
+
+def _calls(file: Path) -> dict[str, str]:
+    with suppress(OSError, ValueError):
+        return dict(json.loads(file.read_bytes()))
+    return {}
 
 
 def remove(home: Deployment, wanted: str) -> None:
@@ -90,14 +110,12 @@ def own_item(item: Added) -> str:
 def _editing(home: Deployment) -> Iterator[tuple[Entries, dict[str, str]]]:
     """The entries by kind and key, and the key that each call in a cell last made."""
     home.folder.mkdir(parents=True, exist_ok=True)
-    calls_file = home.folder / ".notes-cells.json"
+    calls_file = home.folder / _CALLS
     with FileLock(home.folder / ".notes.lock"):
         notes = Notes.load(home.notes_file)
         entries: Entries = {kind: notes.model_dump()[kind] for kind in _LABELS}
         entries["notes"] = {note.id: note.model_dump() for note in notes.notes}
-        calls = {}
-        with suppress(OSError, ValueError):
-            calls = json.loads(calls_file.read_bytes())
+        calls = _calls(calls_file)
         yield entries, calls
         data: dict[str, Any] = {**entries, "notes": list(entries["notes"].values())}  # type: ignore[dict-item]
         Notes.parse(data, home.notes_file).save(home.notes_file)

@@ -109,3 +109,15 @@ def test_a_cell_that_fails_after_its_open_leaves_nothing_from_before(run):
     with pytest.raises(ZeroDivisionError):
         run("1 / 0")
     assert run("audit.name") == "zeta"
+
+
+def test_a_note_that_run_all_carries_into_another_deployment_is_pointed_out(run, capsys):
+    note = "audit.note('Acme doubles its traffic in May.')"
+    run(note, "one")
+    run(note, "one")
+    assert not capsys.readouterr().err
+    run(f"params_file = 'params/zeta.yaml'\n{OPEN}")
+    run(note, "one")
+    assert "for acme, and it will now be in the report of zeta" in capsys.readouterr().err
+    run("audit.note('Zeta does not.')", "one")
+    assert not capsys.readouterr().err
