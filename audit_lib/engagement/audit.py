@@ -241,6 +241,8 @@ class Audit:
         with self._run.claimed() as free:
             if not free:
                 message = "The report is written once all the notebooks have run."
+            elif self._run.finished and inputs.pinned is None:
+                message = f"Nothing has changed. The report is {self._run.folder / 'report.html'}"
             elif self._run.finished:
                 message = (
                     f"This run is finished, so its report stays as it is: {self._run.folder}. "

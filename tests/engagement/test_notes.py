@@ -80,7 +80,7 @@ def test_own_exhibits_are_kept_and_marked_once_the_evidence_changes(audit, tmp_p
 def test_a_note_after_the_report_goes_into_a_new_run(audit):
     audit.report()
     first = audit.folder
-    audit.report()
+    assert repr(audit.report()) == f"Nothing has changed. The report is {first / 'report.html'}"
     assert audit.folder == first
     audit.note("An afterthought.")
     audit.report()
