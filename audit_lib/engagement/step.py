@@ -12,6 +12,7 @@ from audit_lib.params import BASELINE
 from audit_lib.present.figures import figure, text_table
 from audit_lib.present.html import Shown, shown
 from audit_lib.present.page import Exhibit, Page
+from audit_lib.words import Words
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from audit_lib.engagement.audit import Audit
 
 
+_WORDS = Words(__file__, "step.toml")
 _NOTHING = Shown("", "")
 
 
@@ -70,7 +72,7 @@ class Step:
         """Draw one chart or table."""
         exhibit = self._exhibit(name)
         if exhibit is None:
-            return self._remark("Nothing to show here on this evidence.")
+            return self._remark(_WORDS[self._name].get(name) or _WORDS["nothing"])
         drawn = figure(exhibit, self._audit._inputs.home.cache)
         return shown(exhibit.title, "figure", figure=drawn, synthetic=self._audit.synthetic)
 

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 import pytest
 
 from audit_lib import AuditError, open_audit, pick_audit
-from audit_lib.engagement import jupyter
+from audit_lib.engagement import jupyter, step
+from audit_lib.present.steps import STEPS
 from tests.engagement.helpers import deployment
 from tests.released.cells import notebook_shell
 
@@ -40,9 +41,9 @@ def test_a_cell_runs_only_when_it_has_what_it_needs(run):
 
 
 def test_a_step_without_evidence_says_so_once(run):
-    step = run("audit.step('timeline')")
-    assert "no evidence" in repr(step.gather())
-    assert {repr(step.show(name)) for name in step.exhibits} == {""}
+    timeline = run("audit.step('timeline')")
+    assert "no evidence" in repr(timeline.gather())
+    assert {repr(timeline.show(name)) for name in timeline.exhibits} == {""}
 
 
 def test_the_pickers_choice_holds_for_every_notebook_that_names_no_file(run):
@@ -121,3 +122,10 @@ def test_a_note_that_run_all_carries_into_another_deployment_is_pointed_out(run,
     assert "for acme, and it will now be in the report of zeta" in capsys.readouterr().err
     run("audit.note('Zeta does not.')", "one")
     assert not capsys.readouterr().err
+
+
+def test_an_empty_exhibit_of_a_measured_step_says_what_it_lacks(run):
+    audit = run("audit")
+    assert repr(audit.step("roadmap").show("launch")).startswith("There is no command")
+    for name in STEPS:
+        assert set(step._WORDS[name]) <= set(audit.step(name).exhibits)
