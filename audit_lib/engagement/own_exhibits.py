@@ -3,6 +3,7 @@
 import hashlib
 import io
 import json
+import re
 from typing import Any
 
 import polars as pl
@@ -11,6 +12,7 @@ from audit_lib.engagement.inputs import Inputs
 from audit_lib.errors import AuditError
 from audit_lib.files import digest, write_whole
 from audit_lib.params.notes import Notes, OwnExhibit
+from audit_lib.present.charts.plot import title_of
 from audit_lib.present.page import Chart, Exhibit, Table
 
 _MOST_ROWS = 100
@@ -44,7 +46,14 @@ def load(inputs: Inputs, name: str, own: OwnExhibit) -> Exhibit:
     if path.suffix == ".json":
         return Chart(own.title, pl.DataFrame(), json.loads(path.read_bytes()), reading)
     rows = pl.read_parquet(path.read_bytes())
-    return Table(own.title, rows, {c: c for c in rows.columns}, reading, limit=_MOST_ROWS)
+    return Table(own.title, rows, {c: _heading(c) for c in rows.columns}, reading, limit=_MOST_ROWS)
+
+
+def _heading(column: str) -> str:
+    """A column's name is spelt out as on a chart's axis. One that is already words is kept."""
+    if not re.fullmatch(r"[a-z][a-z0-9_]*", column):
+        return column
+    return title_of(column) + " (ns)" * column.endswith("_ns")
 
 
 def _evidence(inputs: Inputs) -> str:

@@ -1,5 +1,7 @@
 """The consultant's own work and judgement."""
 
+import re
+
 import pandas as pd
 import polars as pl
 import pytest
@@ -100,3 +102,9 @@ def test_a_dismissed_item_leaves_every_open_notebook(tmp_path):
     assert first["title"] not in repr(other.step("roadmap").answer())
     audit.remove_note(first["id"])
     assert other.results()["roadmap"][0] == first
+
+
+def test_an_own_table_has_headings_that_a_customer_can_read(audit):
+    rows = pl.DataFrame({"mean_tpot_ms": [1], "own_ns": [2], "vLLM / us": [3]})
+    html = audit.add_exhibit("mine", rows, "Mine").html
+    assert re.findall(r">([^<]+)</th>", html) == ["Mean TPOT (ms)", "Own (ns)", "vLLM / us"]

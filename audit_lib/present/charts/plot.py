@@ -133,7 +133,7 @@ class Plot:
     def quantity(self, axis: str, field: str | None = None, **scale: Any) -> Spec:
         """A numeric or time axis."""
         name, values = self.columns.get(axis, ""), self.data[field or axis]
-        found = {"field": field or axis, "title": self.options.get(f"{axis}_title", _title(name))}
+        found = {"field": field or axis, "title": self.options.get(f"{axis}_title", title_of(name))}
         if values.dtype.is_temporal():
             return found | {"type": "temporal", "scale": {"type": "utc"}, "axis": _DATE_TICKS}
         ticks: Spec = {"labelOverlap": "greedy", "labelSeparation": 6, "labelFlush": False}
@@ -175,7 +175,7 @@ class Plot:
         if axis == "x":
             long = text and len(names) * max(map(len, names)) > _LETTERS_ACROSS
             ticks |= {"labelAngle": -45 if long else 0, "labelSeparation": 2 if long else 8}
-        default = None if text else _title(self.columns[axis])
+        default = None if text else title_of(self.columns[axis])
         return {
             "field": axis,
             "type": "ordinal",
@@ -196,7 +196,7 @@ class Plot:
         scale = {"domain": list(colours), "range": list(colours.values())}
         found: Spec = {"field": "color", "type": "nominal", "scale": scale, "title": None}
         if (name := self.columns.get("color")) and self.rows[name].dtype not in _TEXTS:
-            found["title"] = _title(name)
+            found["title"] = title_of(name)
         columns = 4 if max(map(len, colours)) <= 22 else 3 if max(map(len, colours)) <= 32 else 2
         return {
             "color": found
@@ -266,7 +266,7 @@ def _is_share(name: str) -> bool:
     return name == "share" or name.endswith("_share")
 
 
-def _title(name: str) -> str:
+def title_of(name: str) -> str:
     """'step_ms' -> 'Step (ms)'."""
     suffix = next((suffix for suffix in _UNITS if name.endswith(suffix)), "")
     words = (_CAPITALS.get(word, word) for word in name.removesuffix(suffix).split("_"))
