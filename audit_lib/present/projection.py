@@ -1,6 +1,7 @@
 """Sliders for price, targets and load, a toggle for each roadmap item, and a box for flags."""
 
-from collections.abc import Collection
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -14,10 +15,10 @@ from audit_lib.params.cost import Demand
 from audit_lib.present.controls import LABEL_WIDTH, Number
 from audit_lib.present.html import render
 from audit_lib.present.report.items import rounded, share_range
-from audit_lib.roadmap.asking import ask
+from audit_lib.roadmap.asking import ask, refusal
 from audit_lib.roadmap.diagnosis import Diagnosis
 from audit_lib.roadmap.plans.buying import replica_rate
-from audit_lib.roadmap.pricing import Budget
+from audit_lib.roadmap.pricing import fleet_after
 from audit_lib.roadmap.study import Study
 from audit_lib.words import Words
 
@@ -29,22 +30,20 @@ _TARGETS = {True: WORDS("tiles.met"), False: WORDS("tiles.missed"), None: ""}
 _STYLE = {"style": {"description_width": LABEL_WIDTH}, "layout": {"width": "42em"}}
 
 
-def tiles(diagnosis: Diagnosis, ids: Collection[str], price: float, demand: float) -> list[Tile]:
+def tiles(diagnosis: Diagnosis, ids: Sequence[str], price: float, demand: float) -> list[Tile]:
     """At the operating point, which is always a measured load. A price or demand of 0 is none."""
     measured = diagnosis.pools[0].measured
     point, params = measured.loads.operating, measured.variant
     assert point is not None
-    saving, headroom = (
-        diagnosis.combined_saving(ids),
-        measured.demand.headroom if measured.demand else 0,
-    )
+    saving = diagnosis.combined_saving(ids)
     left = 1 - (saving.expected if saving else 0)
     seconds = cost.gpu_seconds_per_million(point.gpus, point.rate())
     today = cost.cost_per_million(point.gpus, price, point.rate()) if price else seconds
     unit = params.currency if price else "GPU-seconds"
     why = f"{units.sentence(measured.loads.why)}. {_TARGETS[meets_targets(point, params.targets)]}"
+    latency = WORDS("tiles.latency", ttft=point.ttft.p95, tpot=point.tpot.p95)
     found = [
-        (WORDS("tiles.load"), units.sentence(point.load), why),
+        (WORDS("tiles.load"), units.sentence(point.load), f"{why} {latency}"),
         (WORDS("tiles.today"), units.money(today, unit), WORDS("tiles.per", tokens=point.tokens)),
         (
             WORDS("tiles.projected"),
@@ -52,22 +51,33 @@ def tiles(diagnosis: Diagnosis, ids: Collection[str], price: float, demand: floa
             WORDS("tiles.less", share=share_range(saving)) if saving else WORDS("tiles.unticked"),
         ),
     ]
-    if demand:
-        wanted = Demand.model_validate({"peak_output_tokens_per_s": demand, "headroom": headroom})
-        budget = Budget(point.sustained("output"), demand=wanted, carries=replica_rate(measured))
-        now, then = budget.replicas(0), budget.replicas(1 - left)
-    if demand and now and then:
-        monthly = cost.monthly_cost(point.gpus and (now - then) * point.gpus, price)
-        amount = units.money(rounded(monthly), params.currency) if monthly else None
-        cash = WORDS("tiles.cash", amount=amount)
-        found.append((WORDS("tiles.replicas"), f"{now} \u2192 {then}", cash))
+    if demand and (fleet := _fleet(diagnosis.arranged(ids), price, demand)):
+        found.append(fleet)
     return found
+
+
+def _fleet(diagnosis: Diagnosis, price: float, demand: float) -> Tile | None:
+    """Counted as the report counts, so a change that shrinks a server frees a part of today's."""
+    measured = diagnosis.pools[0].measured
+    headroom = measured.demand.headroom if measured.demand else 0
+    wanted = Demand.model_validate({"peak_output_tokens_per_s": demand, "headroom": headroom})
+    budget = replace(diagnosis.budget, demand=wanted, carries=replica_rate(measured))
+    now = budget.replicas(0)
+    after = fleet_after(budget, diagnosis.items, diagnosis.combined_saving())
+    if not (now and after and budget.gpus):
+        return None
+    before, then = now * budget.gpus, round(after.expected * budget.gpus)
+    monthly = cost.monthly_cost(before - then, price)
+    amount = units.money(rounded(monthly), measured.variant.currency) if monthly else None
+    return WORDS("tiles.gpus"), f"{before:,} \u2192 {then:,}", WORDS("tiles.cash", amount=amount)
 
 
 def asked(measured: Measurements, flags: str) -> Tile:
     """What the model says of today's deployment with these flags added."""
     label = WORDS("tiles.flags")
     try:
+        if refused := refusal(measured, flags):
+            return label, WORDS("tiles.no_prediction"), refused
         (row,) = ask(measured, flags=flags)
     except AuditError as error:
         return label, WORDS("tiles.no_prediction"), str(error)
@@ -124,7 +134,7 @@ def projection_widget(study: Study, variant: str) -> Any:
             alone = share_range(item.saving_alone)
             toggles[item.id].description = WORDS("controls.item", title=item.title, saving=alone)
         items.children = [toggles[item.id] for item in diagnosis.items]
-        ids = [name for name, toggle in toggles.items() if toggle.value]
+        ids = [item.id for item in diagnosis.items if toggles[item.id].value]
         found = tiles(diagnosis, ids, price.value, demand.value)
         found += [asked(diagnosis.pools[0].measured, flags.value)] if flags.value.strip() else []
         shown = [dict(zip(("label", "value", "detail"), tile, strict=True)) for tile in found]

@@ -30,7 +30,7 @@ def ask(
 ) -> list[dict[str, Any]]:
     """One row for each concurrency. Savings are against today's deployment at the same load."""
     today = today_of(measured)
-    before = today.deployment if today else deployment_of(gather_facts(measured)[0])
+    before = _deployed(measured)
     calibration = today.calibration if today else None
     after = _with_flags(_changed(measured, before, change), flags)
     caution = _caution(after) if after != before else ""
@@ -52,6 +52,16 @@ def ask(
             | {"caution": " ".join(filter(None, notes)) or None}
         )
     return rows
+
+
+def refusal(measured: Measurements, flags: str) -> str:
+    """Why SGLang would not start with these flags added, if it would not."""
+    return _caution(_with_flags(_deployed(measured), flags))
+
+
+def _deployed(measured: Measurements) -> Deployment:
+    today = today_of(measured)
+    return today.deployment if today else deployment_of(gather_facts(measured)[0])
 
 
 def _changed(measured: Measurements, today: Deployment, change: Variant | None) -> Deployment:
