@@ -108,3 +108,16 @@ def test_an_own_table_has_headings_that_a_customer_can_read(audit):
     rows = pl.DataFrame({"mean_tpot_ms": [1], "own_ns": [2], "vLLM / us": [3]})
     html = audit.add_exhibit("mine", rows, "Mine").html
     assert re.findall(r">([^<]+)</th>", html) == ["Mean TPOT (ms)", "Own (ns)", "vLLM / us"]
+
+
+def test_an_own_item_has_its_place_in_the_notebooks_roadmap(tmp_path):
+    params = tmp_path / "example.yaml"
+    params.write_text("{name: example, synthetic: {bottleneck: admission}}")
+    audit = open_audit(params, out_dir=tmp_path / "out")
+    step, computed = audit.step("roadmap"), audit.combine()["id"].to_list()
+    audit.add_item("night", "Scale down at night", "Traffic halves.", saving=0.15)
+    assert list(step.table("items")["id"]) == [*computed, "night"]
+    audit.move_item("night", 1, "It needs no restart.")
+    assert list(step.table("items")["id"]) == ["night", *computed]
+    assert "15%, not counted" in step.show("items").html
+    assert "judgement: Scale down at night." in repr(step.answer())

@@ -1,11 +1,12 @@
 """Step 06: the verdict, and the changes to make in order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import polars as pl
 
 from audit_lib import units
 from audit_lib.params import BASELINE
+from audit_lib.params.notes import Added
 from audit_lib.present import charts
 from audit_lib.present.page import Assumption, Chart, Page, Table, assumed
 from audit_lib.roadmap.diagnosis import Diagnosis, Item, Range
@@ -23,17 +24,18 @@ _WORDS = Words(__file__, "roadmap.toml")
 
 def page(study: Study, variant: str = BASELINE) -> Page:
     diagnosis, currency = study.diagnosis(variant), study.params.currency
-    verdict = diagnosis.verdict
+    verdict, listed = diagnosis.verdict, _in_order(study, variant)
+    first = _first(diagnosis, listed)
     binds_next = _WORDS("binds_next", reason=verdict.next_reason or None)
     return Page(
-        answer=" ".join(filter(None, [verdict.headline, _first(diagnosis), verdict.buying])),
-        next_step=_next_step(diagnosis),
-        measured=bool(diagnosis.ledger.parts or diagnosis.items or diagnosis.symptoms),
+        answer=" ".join(filter(None, [verdict.headline, first, verdict.buying])),
+        next_step=_next_step(diagnosis, listed),
+        measured=bool(diagnosis.ledger.parts or listed or diagnosis.symptoms),
         exhibits={
             "symptoms": lambda: _symptoms(diagnosis, symptoms.rows(study, variant)),
             "ledger": lambda: _ledger(diagnosis),
             "savings": lambda: _savings(diagnosis),
-            "items": lambda: _items(diagnosis, currency),
+            "items": lambda: _items(listed, currency),
             "checks": lambda: _listed("checks", diagnosis.items),
             "launch": lambda: _launch(diagnosis),
             "wont_help": lambda: _listed("wont_help", diagnosis.wont_help),
@@ -51,23 +53,41 @@ def _range(saving: Range) -> str:
     return f"{saving.expected:.0%}{ends}"
 
 
-def _first(diagnosis: Diagnosis) -> str:
-    if not diagnosis.items:
+def _in_order(study: Study, variant: str) -> dict[str, Item | Added]:
+    """By id, with the consultant's own items in their places, as the report lists them."""
+    found: dict[str, Item | Added] = {item.id: item for item in study.diagnosis(variant).items}
+    if variant != BASELINE:
+        return found
+    own = {key: found.get(key) or study.notes.added[key] for key in study.judged.order}
+    return own | found
+
+
+def _own_saving(item: Added) -> Range | None:
+    saving = item.saving
+    return Range(saving.low, saving.expected, saving.high) if saving else None
+
+
+def _first(diagnosis: Diagnosis, listed: Mapping[str, Item | Added]) -> str:
+    if not listed:
         return diagnosis.no_change
-    item = diagnosis.items[0]
+    item = next(iter(listed.values()))
+    if isinstance(item, Added):
+        return _WORDS("own.first", title=item.title.rstrip("."))
     title, saving = units.clause(item.title), item.saving and _range(item.saving)
     return say_first(
         _WORDS["first"], {"title": title, "saving": saving, "measured": item.measured_as}
     )
 
 
-def _next_step(diagnosis: Diagnosis) -> str:
+def _next_step(diagnosis: Diagnosis, listed: Mapping[str, Item | Added]) -> str:
     settle = diagnosis.verdict.settle
-    if settle and (diagnosis.verdict.confidence == "low" or not diagnosis.items):
+    if settle and (diagnosis.verdict.confidence == "low" or not listed):
         return _WORDS("next.capture", what=settle.what)
-    if not diagnosis.items:
+    if not listed:
         return _WORDS("next.nothing")
-    first = diagnosis.items[0]
+    first = next(iter(listed.values()))
+    if isinstance(first, Added):
+        return _WORDS("own.next")
     return _WORDS("next.adopt" if first.measured_as else "next.measure", id=first.id)
 
 
@@ -136,8 +156,23 @@ def _saving_words(item: Item) -> str:
     return _range(item.saving) if item.saving else "not estimated"
 
 
-def _items(diagnosis: Diagnosis, currency: str) -> Table | None:
-    def row(item: Item) -> dict[str, object]:
+def _own_row(key: str, item: Added) -> dict[str, object]:
+    saving = _own_saving(item)
+    return {
+        "id": key,
+        "change": item.title,
+        "action": f"{item.title.rstrip('.')}. {item.reason}",
+        "flags": item.flags,
+        "saving": _WORDS.first("own.saving", saving=saving and _range(saving)),
+        "expected_share": None,
+        "basis": _WORDS("own.basis"),
+    } | dict.fromkeys(("per_month", "kind", "effort", "evidence", "shown_in"))
+
+
+def _items(listed: Mapping[str, Item | Added], currency: str) -> Table | None:
+    def row(key: str, item: Item | Added) -> dict[str, object]:
+        if isinstance(item, Added):
+            return _own_row(key, item)
         monthly = item.money and item.money.per_month
         return {
             "id": item.id,
@@ -154,9 +189,9 @@ def _items(diagnosis: Diagnosis, currency: str) -> Table | None:
             "shown_in": f"{item.step}: {item.exhibit}",
         }
 
-    if not diagnosis.items:
+    if not listed:
         return None
-    rows = pl.DataFrame([row(item) for item in diagnosis.items], infer_schema_length=None)
+    rows = pl.DataFrame([row(*entry) for entry in listed.items()], infer_schema_length=None)
     columns = _columns("items", currency=currency)
     if not rows["per_month"].count():
         del columns["per_month"], columns["kind"]
