@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from hypothesis import given, settings
@@ -6,10 +7,11 @@ from hypothesis import strategies as st
 
 from audit_lib.errors import AuditError
 from audit_lib.measure.compare import regressions
+from audit_lib.present.names import server_name, workload_name
 from audit_lib.present.page import Chart
 from audit_lib.present.pages.cost import charts, page
 from audit_lib.roadmap.results import Ledger, Part
-from tests.cost.builders import jsonl, row, study
+from tests.cost.builders import jsonl, point, row, study
 
 approx = pytest.approx
 PRICE = {"price_per_gpu_hour": 2}
@@ -228,3 +230,40 @@ def test_variants_that_use_the_same_labels_get_a_curve_each(tmp_path):
     found = page(study(tmp_path, files, evidence="a.csv", hardware={"count": 8}, changes=changes))
     series = set(found.exhibits["cost_by_load"]().rows["series"])
     assert series == {"baseline, c1", "baseline, c2", "x, c1", "x, c2"}
+
+
+@pytest.mark.parametrize(
+    ("name", "spelt"),
+    [
+        ("4096in-8out", "requests of 4,096 tokens in and 8 out"),
+        ("2000+50in-8out", "requests of 2,000 shared and 50 own tokens in and 8 out"),
+        ("chat", "chat"),
+        (None, None),
+    ],
+)
+def test_a_workloads_short_name_is_spelt_out(name, spelt):
+    assert workload_name(name) == spelt
+
+
+def test_a_numbered_server_is_told_by_what_sets_it_apart():
+    first, second = (
+        point(label=f"settings {n}", args={"max_running_requests": 32 * n}) for n in (1, 2)
+    )
+    assert server_name(second, [first, second]) == "settings 2 (max_running_requests 64)"
+    assert server_name(point(label="vLLM"), [first]) == "vLLM"
+
+
+def test_each_workloads_comparison_says_which_workload_it_is(tmp_path):
+    head = "concurrency,isl,osl,output tok/s\n"
+    files = {
+        name: head + "".join(f"{c},1024,1024,{c * a}\n{c},2048,512,{c * b}\n" for c in (8, 16, 32))
+        for name, a, b in (("a.csv", 50, 20), ("b.csv", 40, 30))
+    }
+    change = {"name": "new", "evidence": ["b.csv"]}
+    case = study(tmp_path, files, evidence=["a.csv"], hardware={"count": 8}, changes=[change])
+    shown = page(case)
+    text = " ".join([shown.answer, *shown.findings, *shown.cautions])
+    assert "in-" not in text
+    assert re.search(r"On requests of 2,048 tokens in and 512 out, [^.]* new is ahead", text)
+    assert re.search(r"On requests of 1,024 tokens in and 1,024 out, [^.]* new is behind", text)
+    assert "2048in-512out" in shown.exhibits["comparison"]().rows["workload"]

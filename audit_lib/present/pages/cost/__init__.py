@@ -30,14 +30,15 @@ def page(study: Study, variant: str = BASELINE) -> Page:
     comparisons = [comparison for comparison, _ in compared]
     answer, details = (
         [findings.todays_cost(own)],
-        [f"{one.summary} {then}" for one, then in compared],
+        [f"{findings.summary(one, comparisons)} {then}" for one, then in compared],
     )
     if compared:
         first, then = compared[0]
         in_full = len(first.matches) <= 2 or bool(first.crossings) or first.standing == "unclear"
         in_short = words("answer.by_load", standing=findings.standing(comparisons))
-        answer += [then, first.summary if in_full else in_short]
-        details[0] = "" if in_full else first.summary
+        summary = findings.summary(first, comparisons)
+        answer += [then, summary if in_full else in_short]
+        details[0] = "" if in_full else summary
     book = study.diagnosis(variant).ledger
     made = _exhibits(shown, comparisons, reviews, study, book)
     in_report = dict.fromkeys(("points", "cost_by_load", "proof", "remaining"), False)
@@ -52,6 +53,7 @@ def page(study: Study, variant: str = BASELINE) -> Page:
         },
         findings=[
             *findings.findings(own, reviews, study),
+            *dict.fromkeys(findings.servers(comparisons)),
             *(one.strip() for one in details if one),
         ],
         cautions=[

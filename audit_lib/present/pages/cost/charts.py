@@ -12,6 +12,7 @@ from audit_lib.measure.compare import Comparison
 from audit_lib.measure.points import Point, Tokens
 from audit_lib.measure.points.alike import same_workload
 from audit_lib.present import charts, style
+from audit_lib.present.names import workload_name
 from audit_lib.present.page import Chart
 from audit_lib.present.pages.cost.findings import exhibits, headline, standing, words
 from audit_lib.present.pages.cost.priced import Priced, Row, match_row
@@ -185,15 +186,20 @@ def comparison(comparisons: Sequence[Comparison]) -> Chart | None:
     found: list[Row] = [
         {"variant": one.other, "base": one.base, "workload": one.workload}
         | (row := match_row(match))
-        | {"row": _row_name(one, match.load, comparisons)}
+        | {"row": _row_name(one, one.workload, match.load, comparisons)}
         | {"label": words.first("comparison.label", **row)}
         for one in comparisons
         for match in one.matches
     ]
     rows, first = pl.DataFrame(found, infer_schema_length=None), comparisons[0]
+    spelt = [
+        _row_name(one, workload_name(one.workload, "names.axis"), match.load, comparisons)
+        for one in comparisons
+        for match in one.matches
+    ]
     ratios = [1.0, *rows["ratio"]]
     drawn = charts.scatter(
-        rows.cast({"low": pl.Float64, "high": pl.Float64}),
+        rows.cast({"low": pl.Float64, "high": pl.Float64}).with_columns(row=pl.Series(spelt)),
         "ratio",
         "row",
         low="low",
@@ -210,10 +216,12 @@ def comparison(comparisons: Sequence[Comparison]) -> Chart | None:
     return exhibits.chart("comparison", rows, drawn, standing=said, noise=first.noise)
 
 
-def _row_name(one: Comparison, load: str, everyone: Sequence[Comparison]) -> str:
+def _row_name(
+    one: Comparison, workload: str | None, load: str, everyone: Sequence[Comparison]
+) -> str:
     parts = [
         one.other if len({other.other for other in everyone}) > 1 else None,
-        one.workload if len({other.workload for other in everyone}) > 1 else None,
+        workload if len({other.workload for other in everyone}) > 1 else None,
         load,
     ]
     return ", ".join(filter(None, parts))

@@ -8,9 +8,10 @@ from typing import Any
 from audit_lib import units
 from audit_lib.measure.compare import Comparison
 from audit_lib.measure.cost import Fleet
-from audit_lib.measure.points import check_targets, good_share
+from audit_lib.measure.points import Point, check_targets, good_share
 from audit_lib.measure.serving import GpuUse
 from audit_lib.present.exhibits import Exhibits
+from audit_lib.present.names import server_name, workload_name
 from audit_lib.present.pages.cost.priced import Priced
 from audit_lib.roadmap.proof import Review
 from audit_lib.roadmap.results import CONSTRAINTS
@@ -75,7 +76,7 @@ def standing(comparisons: Sequence[Comparison]) -> str:
     if len(pair) == 1 or not all(one.workload for one in pair):
         return _standing(first)
     return "; ".join(
-        words("standing.on_workload", workload=one.workload, standing=_standing(one))
+        words("standing.on_workload", workload=workload_name(one.workload), standing=_standing(one))
         for one in pair
     )
 
@@ -168,9 +169,35 @@ def cautions(priced: Priced) -> Iterator[str]:
         "any_cold": any(one.cold for one in loads.points),
         "logged": point.origin == "log",
         "sweeps": len({one.series for one in loads.points}) > 1,
-        "which": ", ".join(filter(None, (point.label, point.workload))) or point.id,
+        "which": _sweep_name(point, loads.points),
     }
     yield from say(words["cautions.of_the_load"], figures)
+
+
+def _sweep_name(point: Point, points: Sequence[Point]) -> str:
+    """The server is named only if another ran the same workload."""
+    rivals = [one for one in points if one.workload == point.workload and one.label != point.label]
+    server = server_name(point, rivals) if rivals or not point.workload else None
+    return ", ".join(filter(None, (server, workload_name(point.workload)))) or point.id
+
+
+def summary(one: Comparison, everyone: Sequence[Comparison]) -> str:
+    """Where several workloads were compared, each summary says which it is about."""
+    several = len({other.workload for other in everyone}) > 1
+    workload = workload_name(one.workload) if several else None
+    return (
+        words("standing.summary", workload=workload, summary=units.clause(one.summary))
+        or one.summary
+    )
+
+
+def servers(comparisons: Sequence[Comparison]) -> Iterator[str]:
+    """What sets apart the servers that the comparisons know only by a number."""
+    for one in comparisons:
+        pair = one.headline.base, one.headline.other
+        names = [server_name(point, pair) for point in pair]
+        if [one.base, one.other] == [point.label for point in pair] != names:
+            yield words("findings.servers", names=names)
 
 
 def charges(shown: Sequence[Priced], everyone: Mapping[str, Priced]) -> Iterator[str]:
