@@ -14,6 +14,7 @@ from audit_lib.present.page import Chart
 from audit_lib.present.pages.timeline import page
 from audit_lib.present.svg import to_svg
 from audit_lib.present.timeline_explorer import lanes, perfetto
+from audit_lib.present.timeline_explorer.lanes import Lanes
 from audit_lib.present.timeline_explorer.widget import Explorer
 from audit_lib.roadmap.study import Study
 from tests.timeline.build import GEMM, MOE, US, Rank, decoding, timeline
@@ -109,5 +110,13 @@ def test_the_explorer_jumps_to_a_gap_and_says_what_surrounds_it():
     assert f"400 µs. The last work before it is {GEMM}. The first work after it is {MOE}." in about
     assert re.search("event_loop.*?100%.*?&lt;b&gt;tokenize.*?380 µs.*?95%", about)
     assert ">main<" not in about
+    assert re.search("gap begins.*gap ends", explorer.picture.value)
     explorer.rank.value = "rank 0"
     assert (explorer.gap.value, explorer.about_gap.value) == (None, "")
+
+
+def test_a_wait_for_a_launch_is_not_listed_as_time_in_that_call():
+    timeline = analyse([Rank().kernel(GEMM, 0, 10).kernel(GEMM, 40, 10).trace()])
+    assert "launch" in timeline.scan("gaps", "rank 0").collect()["cause"]
+    names = Lanes(timeline, "rank 0").largest(0, 50 * US)["name"]
+    assert "on the way to cudaLaunchKernel" in names

@@ -39,6 +39,7 @@ class Lanes:
             name="short_name",
             start_ns=end - pl.col("own_ns"),
             end_ns=end,
+            leads_up=False,
         )
         by_host = pl.when(pl.col("cause").is_in(HOST_CAUSES)).then(pl.lit("Idle: host"))
         gaps = timeline.scan("gaps", label).select(
@@ -46,6 +47,7 @@ class Lanes:
             name="host",
             start_ns="start_ns",
             end_ns=end,
+            leads_up=pl.col("cause") == "launch",
         )
         self._spans = pl.concat([work, gaps])
 
@@ -68,8 +70,14 @@ class Lanes:
         )
 
     def largest(self, start_ns: int, end_ns: int, count: int = 8) -> pl.DataFrame:
-        """What fills most of the window: name, lane, events, duration_ns."""
-        groups = self._within(start_ns, end_ns).group_by(pl.col("name", "lane").cast(pl.String))
+        """What fills most of the window: name, lane, events, duration_ns.
+
+        A wait for a launch is known by the call that ends it, but is not spent in that call.
+        """
+        name = pl.col("name").cast(pl.String)
+        said = pl.when("leads_up").then(pl.format(WORDS["leads_up"], name)).otherwise(name)
+        within = self._within(start_ns, end_ns)
+        groups = within.group_by(said.alias("name"), pl.col("lane").cast(pl.String))
         totals = groups.agg(events=pl.len(), duration_ns=pl.sum("duration_ns"))
         return totals.sort(-pl.col("duration_ns"), "name").head(count)
 

@@ -136,9 +136,14 @@ class Explorer:
             self.slider.value = (start / 1e6, (start + length) / 1e6)
         finally:
             self._settling = False
-        svg = _LABELLED_MARK.sub(
-            r"<path\2><title>\1</title></path>", lanes.chart(*self.window, _WIDTH).svg()
-        )
+        drawn = lanes.chart(*self.window, _WIDTH)
+        if self.gap.value is not None:
+            gap = self._gaps[self.gap.value]
+            edges = gap["start_ns"], gap["start_ns"] + gap["duration_ns"]
+            for at, text in zip(edges, words["gap.edges"], strict=True):
+                if start <= at <= start + length:
+                    drawn = drawn.rule(x=at / 1e6, text=text * (length < 8 * gap["duration_ns"]))
+        svg = _LABELLED_MARK.sub(r"<path\2><title>\1</title></path>", drawn.svg())
         self.download.value = ""
         self.picture.value = svg + _listing(words["headings"], lanes.largest(*self.window), length)
 
