@@ -13,6 +13,7 @@ from pypdf import PdfReader
 from audit_lib import AuditError, open_audit
 from audit_lib.engagement.history import write_index
 from audit_lib.example.server_files import CONFIG
+from audit_lib.present.report import proposal
 from audit_lib.present.report.masking import Mask
 from tests.engagement.helpers import chromium_path, deployment, results
 
@@ -264,3 +265,18 @@ def fonts(drawing):
     own = [font.get_object()["/BaseFont"] for font in held.get("/Font", {}).values()]
     inner = [one.get_object() for one in held.get("/XObject", {}).values()]
     return own + [name for one in inner for name in fonts(one)]
+
+
+def test_the_table_for_a_demand_has_the_gpus_that_todays_set_up_would_need():
+    plan = {"gpu": "H200", "gpus": 8, "layout": "1 server", "monthly_cost": 1000, "launch": ["a"]}
+    found = {
+        "currency": "USD",
+        "today": plan,
+        "plans": [plan | {"gpus": 24, "launch": ["b"]}],
+        "sizing": {"calibrated": True, "need": {"demand_from": "params"}},
+        "judgement": {"gpus_after": 8, "order": ["cap"]},
+        "cost": {"fleet": {"replicas": 4, "gpus": 32, "monthly_cost": 4000}},
+    }
+    assert re.search("32 H200.*4 replicas.*4,000 USD", str(proposal.beside_today(found)))
+    found["today"] = plan | {"gpus": 24}
+    assert "4 replicas" not in str(proposal.beside_today(found))

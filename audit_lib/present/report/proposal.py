@@ -63,6 +63,11 @@ def beside_today(results: Results) -> list[Block]:
         return []
     plan, gpus = results["plans"][0], results["judgement"]["gpus_after"]
     shown, new = {WORDS("plans.today"): today}, WORDS("plans.recommended")
+    fleet = results["cost"].get("fleet")
+    # Where today is one replica, the saving is counted from the fleet that the demand needs.
+    if fleet and fleet["replicas"] > 1 and fleet["gpus"] == fleet["replicas"] * today["gpus"]:
+        copies = WORDS("plans.copies", replicas=fleet["replicas"])
+        shown[WORDS("plans.unchanged")] = fleet | {"gpu": today["gpu"], "layout": copies}
     if gpus:
         left = today["monthly_cost"] and today["monthly_cost"] * gpus / today["gpus"]
         shown[WORDS("changes.after")] = {
