@@ -9,7 +9,8 @@ SKY, PINK, YELLOW, GREY, INK = "#56B4E9", "#CC79A7", "#F0E442", "#A6ADB4", "#1F2
 SLATE = "#616E7C"
 PALETTE = (BLUE, ORANGE, GREEN, PINK, SKY, RED, YELLOW, INK)
 _PHASES = {"prefill": ORANGE, "decode": BLUE, "verify": GREEN, "draft": PINK, "mixed": SKY}
-_MUTED = ("idle", "other", "unknown", "unexplained")
+_MUTED = ("idle", "other", "unknown", "unexplained", "all")
+_GREYS = (GREY, SLATE, "#D5D9DD")
 WIDTH, HEIGHT = 560, 220
 LABELLED_WIDTH = 420
 
@@ -30,7 +31,8 @@ CONFIG: dict[str, Any] = {
 def colours_of(names: Iterable[str], given: Mapping[str, str]) -> dict[str, str]:
     """Those `given` come first. A phase has its own colour, and the rest take what is left."""
     present = dict.fromkeys(names)
-    own = _PHASES | dict.fromkeys(_MUTED, GREY)
+    muted = [name for name in _MUTED if name in map(str.lower, present)]
+    own = _PHASES | dict(zip(muted, cycle(_GREYS), strict=False))
     fixed = {name: given.get(name) or own.get(name.lower()) for name in present}
     spare = cycle([colour for colour in PALETTE if colour not in fixed.values()] or PALETTE)
     ordered = dict.fromkeys([*(name for name in given if name in present), *present])

@@ -7,6 +7,7 @@ import polars as pl
 import pytest
 
 from audit_lib import AuditError, charts
+from audit_lib.present import style
 
 HOSTILE = "<script>alert(1)</script> & {x}"
 ROWS = pl.DataFrame(
@@ -74,3 +75,8 @@ def test_a_wrong_column_is_named():
 def test_a_narrow_log_axis_has_ticks():
     rows = pl.DataFrame({"duration_ns": [221_000, 226_000, 234_000]})
     assert "230 µs" in charts.histogram(rows, "duration_ns", log="x").svg()
+
+
+def test_two_muted_parts_of_one_chart_get_different_greys():
+    assert len(set(style.colours_of(["decode", "unexplained", "idle"], {}).values())) == 3
+    assert style.colours_of(["unexplained"], {}) == {"unexplained": style.GREY}
