@@ -166,9 +166,14 @@ class Deployment:
         return Run(folder) if (folder / "run.json").exists() else None
 
     def unfinished(self, inputs: str) -> Run | None:
-        """The newest run with these inputs that is neither finished nor being worked on."""
+        """The newest run with these inputs that is neither finished nor being worked on.
+
+        One that began before a finished run is passed over: its report would count as the older.
+        """
         for run in reversed(self.runs()):
-            if run.record["inputs_digest"] == inputs and not run.finished and not run.busy:
+            if run.finished:
+                break
+            if run.record["inputs_digest"] == inputs and not run.busy:
                 return run
         return None
 

@@ -9,7 +9,7 @@ import yaml
 
 from audit_lib import AuditError, charts, open_audit
 from audit_lib.engagement.own_exhibits import own_exhibits
-from tests.engagement.helpers import SWEEP, deployment, results
+from tests.engagement.helpers import SWEEP, deployment, results, runs
 
 
 @pytest.fixture
@@ -89,6 +89,15 @@ def test_a_note_after_the_report_goes_into_a_new_run(audit):
     assert "An afterthought." in (audit.folder / "report.html").read_text()
     assert results(first)["judgement"]["notes"] == []
     assert open_audit("params/acme.yaml", run_id=first.name).notes.is_empty()
+
+
+def test_the_latest_report_is_in_the_latest_run(audit, tmp_path):
+    later = open_audit("params/acme.yaml", run_id="mistyped")
+    later.report()
+    later.note("An afterthought.")
+    later.report()
+    assert later.folder != audit.folder
+    assert runs(tmp_path)[-1] == later.folder
 
 
 def test_a_dismissed_item_leaves_every_open_notebook(tmp_path):
