@@ -6,13 +6,16 @@ from typing import Any
 
 from audit_lib.engagement.inputs import Inputs
 from audit_lib.measure.measurements import Measurements
-from audit_lib.params import Params
+from audit_lib.params import BASELINE, Params
 from audit_lib.params.loading import with_values
 from audit_lib.params.scope import Model
 from audit_lib.present.html import Shown, shown
+from audit_lib.present.report.tried import prediction
 from audit_lib.private import without_secrets
 from audit_lib.roadmap.study import Study
+from audit_lib.words import Words
 
+_WORDS = Words(__file__, "what_if.toml")
 CHANGE = "what-if"
 _PRICE = "hardware.price_per_gpu_hour"
 _OF_THE_GPU = ("hardware.gpu", "hardware.spec")
@@ -42,10 +45,15 @@ class WhatIf:
         values = ", ".join(
             f"{key} = {value}" for key, value in without_secrets(self.changed).items()
         )
-        message = (
-            f"Nothing was measured with {values}, so that is predicted, as the change "
-            f"{change_name(self.inputs.params)!r}. The baseline stays as it was measured."
+        name = change_name(self.inputs.params)
+        predicted = study.review(name).predicted.results()
+        subject = _WORDS("subject", name=name, values=values)
+        prices = {study.measured(one).setup.price for one in (BASELINE, name)}
+        same_price = (
+            "hardware.gpu" in self.changed and predicted["saving"] and len(prices - {None}) < 2
         )
+        rest = _WORDS("rest", same_price=same_price, **predicted)
+        message = f"{prediction(subject, predicted)} {rest}"
         return shown(message, "message", message=message)
 
 

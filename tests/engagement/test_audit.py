@@ -146,3 +146,14 @@ def test_the_picker_opens_the_chosen_deployment_and_run(tmp_path):
     picker._deployment.value = "zeta"
     picker._run.value = finished.folder.name
     assert picker.audit.folder == finished.folder
+
+
+def test_a_what_if_of_another_gpu_gives_its_prediction(tmp_path):
+    params = tmp_path / "example.yaml"
+    simulated = "name: example, synthetic: {bottleneck: admission}"
+    params.write_text(f"{{{simulated}, hardware: {{price_per_gpu_hour: 2}}}}")
+    audit = open_audit(params, out_dir=tmp_path)
+    said = repr(audit.what_if({"hardware.gpu": "B200"}))
+    assert all(part in said for part in ("We predict", "output tokens/s", "cost the same"))
+    priced = audit.what_if({"hardware.gpu": "B200", "hardware.price_per_gpu_hour": 9})
+    assert "cost the same" not in repr(priced)

@@ -75,6 +75,11 @@ def _untried(name: str, change: Results) -> str:
     predicted = change["predicted"]
     if change["cost"]["point"]:
         return WORDS("tried.unlike", name=name)
+    return prediction(name, predicted)
+
+
+def prediction(name: str, predicted: Results) -> str:
+    """What a change that was not measured is expected to do to the cost."""
     if not predicted["saving"]:
         return joined(WORDS("tried.unknown", name=name), predicted["why_not"])
     saving = Range(**predicted["saving"])
