@@ -119,6 +119,9 @@ def test_the_waterfall_runs_from_today_s_cost_to_nothing():
     assert chart.rows["end"].to_list() == approx([10, 10, 5, 2])
     assert chart.rows["start"].to_list() == approx([0, 5, 2, 0])
     assert chart.title == "Where the cost goes: waiting for the CPU 80%, the hardware floor 20%"
+    assert "modelled" not in chart.reading
+    parts = (*parts[:2], Part("prefill", "host", 0.3, "modelled", ""))
+    assert "30% of it are modelled" in charts.ledger(Ledger(parts, overall=True)).reading
 
 
 def audited(folder, *rows, price=2):

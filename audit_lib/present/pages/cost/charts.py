@@ -129,7 +129,9 @@ def ledger(book: Ledger) -> Chart | None:
         for fall in falls
     )
     rows = pl.concat(falls, how="diagonal_relaxed")
-    return exhibits.chart("ledger", rows, reduce(and_, drawn), window=book.window, **_largest(book))
+    modelled = sum(part.share for part in book.parts if part.basis == "modelled")
+    figures = _largest(book) | {"modelled": modelled if book.overall and modelled else None}
+    return exhibits.chart("ledger", rows, reduce(and_, drawn), window=book.window, **figures)
 
 
 def is_split(book: Ledger) -> bool:
