@@ -1,5 +1,6 @@
 """How the workbook behaves between cells, and between notebooks."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -8,7 +9,7 @@ from audit_lib import AuditError, open_audit, pick_audit
 from audit_lib.engagement import jupyter, step
 from audit_lib.present.steps import STEPS
 from tests.engagement.helpers import deployment
-from tests.released.cells import notebook_shell
+from tests.released.cells import code_cells, notebook_shell, run_cells
 
 OPEN = """audit = open_audit(params_file, run_id=run_id)
 step, t = audit.step("cost"), audit.tables"""
@@ -129,3 +130,17 @@ def test_an_empty_exhibit_of_a_measured_step_says_what_it_lacks(run):
     assert repr(audit.step("roadmap").show("launch")).startswith("There is no command")
     for name in STEPS:
         assert set(step._WORDS[name]) <= set(audit.step(name).exhibits)
+
+
+def test_notebook_06_does_not_advise_a_dismissed_item(tmp_path, monkeypatch):
+    for module in ("charts.figure", "svg"):
+        monkeypatch.setattr(f"audit_lib.present.{module}.draw", lambda *_, **__: "<svg/>")
+    params = tmp_path / "example.yaml"
+    params.write_text("{name: example, synthetic: {bottleneck: admission}}")
+    audit = open_audit(params, out_dir=tmp_path)
+    first = audit.combine()["id"][0]
+    audit.dismiss_item(first, "Tried last month.")
+    cells = code_cells(Path(__file__).parents[2] / "notebooks/06_roadmap.ipynb")[:-1]
+    *_, (best, by_hand) = run_cells([*cells, "best, simple"], params_file=params, out_dir=tmp_path)
+    assert best.filter(id=first)["chosen", "advised"].rows() == [(True, False)]
+    assert by_hand["id"][0] != first

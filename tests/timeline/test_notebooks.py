@@ -49,7 +49,9 @@ def test_a_kernel_is_followed_by_rank_and_step(tmp_path, traces):
     assert split == [(9 * 60 * US, 9 * 100 * US), (9 * 60 * US, 0)]
 
 
-@pytest.mark.parametrize(("wanted", "names"), [(REDUCE[2:9], [REDUCE]), ("no such (name", [])])
+@pytest.mark.parametrize(
+    ("wanted", "names"), [(REDUCE[2:9].swapcase(), [REDUCE]), ("no such (name", [])]
+)
 def test_any_part_of_a_name_chooses_the_kernel(tmp_path, traces, wanted, names):
     edit = 'wanted = ""', f"wanted = {wanted!r}"
     assert run(tmp_path, "03", traces, edit, "chosen")["name"].to_list() == names
