@@ -1,13 +1,15 @@
 """How the workbook behaves between cells, and between notebooks."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from audit_lib import AuditError, open_audit, pick_audit
-from audit_lib.engagement import jupyter
+from audit_lib.engagement import jupyter, step
+from audit_lib.present.steps import STEPS
 from tests.engagement.helpers import deployment
-from tests.released.cells import notebook_shell
+from tests.released.cells import code_cells, notebook_shell, run_cells
 
 OPEN = """audit = open_audit(params_file, run_id=run_id)
 step, t = audit.step("cost"), audit.tables"""
@@ -40,9 +42,9 @@ def test_a_cell_runs_only_when_it_has_what_it_needs(run):
 
 
 def test_a_step_without_evidence_says_so_once(run):
-    step = run("audit.step('timeline')")
-    assert "no evidence" in repr(step.gather())
-    assert {repr(step.show(name)) for name in step.exhibits} == {""}
+    timeline = run("audit.step('timeline')")
+    assert "no evidence" in repr(timeline.gather())
+    assert {repr(timeline.show(name)) for name in timeline.exhibits} == {""}
 
 
 def test_the_pickers_choice_holds_for_every_notebook_that_names_no_file(run):
@@ -96,3 +98,49 @@ def test_running_an_edited_cell_again_leaves_one_version(run):
     with pytest.raises(AuditError):
         run("audit.note('First, with a wrong step.', step='nowhere')", "one")
     assert run("audit.notes['text'][0]") == "First."
+
+
+def test_a_cell_that_fails_after_its_open_leaves_nothing_from_before(run):
+    run("files = t.files")
+    with pytest.raises(AuditError, match="no variant"):
+        run(f"params_file = 'params/zeta.yaml'\n{OPEN}".replace('"cost"', '"cost", "graphs"'))
+    for cell in ("step.answer()", "t.files", "%%needs files\nfiles"):
+        with pytest.raises(AuditError, match="from the top"):
+            run(cell)
+    run(OPEN)
+    with pytest.raises(ZeroDivisionError):
+        run("1 / 0")
+    assert run("audit.name") == "zeta"
+
+
+def test_a_note_that_run_all_carries_into_another_deployment_is_pointed_out(run, capsys):
+    note = "audit.note('Acme doubles its traffic in May.')"
+    run(note, "one")
+    run(note, "one")
+    assert not capsys.readouterr().err
+    run(f"params_file = 'params/zeta.yaml'\n{OPEN}")
+    run(note, "one")
+    assert "for acme, and it will now be in the report of zeta" in capsys.readouterr().err
+    run("audit.note('Zeta does not.')", "one")
+    assert not capsys.readouterr().err
+
+
+def test_an_empty_exhibit_of_a_measured_step_says_what_it_lacks(run):
+    audit = run("audit")
+    assert repr(audit.step("roadmap").show("launch")).startswith("There is no command")
+    for name in STEPS:
+        assert set(step._WORDS[name]) <= set(audit.step(name).exhibits)
+
+
+def test_notebook_06_does_not_advise_a_dismissed_item(tmp_path, monkeypatch):
+    for module in ("charts.figure", "svg"):
+        monkeypatch.setattr(f"audit_lib.present.{module}.draw", lambda *_, **__: "<svg/>")
+    params = tmp_path / "example.yaml"
+    params.write_text("{name: example, synthetic: {bottleneck: admission}}")
+    audit = open_audit(params, out_dir=tmp_path)
+    first = audit.combine()["id"][0]
+    audit.dismiss_item(first, "Tried last month.")
+    cells = code_cells(Path(__file__).parents[2] / "notebooks/06_roadmap.ipynb")[:-1]
+    *_, (best, by_hand) = run_cells([*cells, "best, simple"], params_file=params, out_dir=tmp_path)
+    assert best.filter(id=first)["chosen", "advised"].rows() == [(True, False)]
+    assert by_hand["id"][0] != first

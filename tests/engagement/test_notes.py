@@ -1,5 +1,7 @@
 """The consultant's own work and judgement."""
 
+import re
+
 import pandas as pd
 import polars as pl
 import pytest
@@ -7,7 +9,7 @@ import yaml
 
 from audit_lib import AuditError, charts, open_audit
 from audit_lib.engagement.own_exhibits import own_exhibits
-from tests.engagement.helpers import SWEEP, deployment, results
+from tests.engagement.helpers import SWEEP, deployment, results, runs
 
 
 @pytest.fixture
@@ -80,13 +82,22 @@ def test_own_exhibits_are_kept_and_marked_once_the_evidence_changes(audit, tmp_p
 def test_a_note_after_the_report_goes_into_a_new_run(audit):
     audit.report()
     first = audit.folder
-    audit.report()
+    assert repr(audit.report()) == f"Nothing has changed. The report is {first / 'report.html'}"
     assert audit.folder == first
     audit.note("An afterthought.")
     audit.report()
     assert "An afterthought." in (audit.folder / "report.html").read_text()
     assert results(first)["judgement"]["notes"] == []
     assert open_audit("params/acme.yaml", run_id=first.name).notes.is_empty()
+
+
+def test_the_latest_report_is_in_the_latest_run(audit, tmp_path):
+    later = open_audit("params/acme.yaml", run_id="mistyped")
+    later.report()
+    later.note("An afterthought.")
+    later.report()
+    assert later.folder != audit.folder
+    assert runs(tmp_path)[-1] == later.folder
 
 
 def test_a_dismissed_item_leaves_every_open_notebook(tmp_path):
@@ -100,3 +111,22 @@ def test_a_dismissed_item_leaves_every_open_notebook(tmp_path):
     assert first["title"] not in repr(other.step("roadmap").answer())
     audit.remove_note(first["id"])
     assert other.results()["roadmap"][0] == first
+
+
+def test_an_own_table_has_headings_that_a_customer_can_read(audit):
+    rows = pl.DataFrame({"mean_tpot_ms": [1], "own_ns": [2], "vLLM / us": [3]})
+    html = audit.add_exhibit("mine", rows, "Mine").html
+    assert re.findall(r">([^<]+)</th>", html) == ["Mean TPOT (ms)", "Own (ns)", "vLLM / us"]
+
+
+def test_an_own_item_has_its_place_in_the_notebooks_roadmap(tmp_path):
+    params = tmp_path / "example.yaml"
+    params.write_text("{name: example, synthetic: {bottleneck: admission}}")
+    audit = open_audit(params, out_dir=tmp_path / "out")
+    step, computed = audit.step("roadmap"), audit.combine()["id"].to_list()
+    audit.add_item("night", "Scale down at night", "Traffic halves.", saving=0.15)
+    assert list(step.table("items")["id"]) == [*computed, "night"]
+    audit.move_item("night", 1, "It needs no restart.")
+    assert list(step.table("items")["id"]) == ["night", *computed]
+    assert "15%, not counted" in step.show("items").html
+    assert "judgement: Scale down at night." in repr(step.answer())
