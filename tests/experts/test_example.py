@@ -66,7 +66,7 @@ def test_the_log_the_benchmark_and_the_scrapes_agree(measured, watched):
     assert scrape.prompt_tokens == row["total_input_tokens"]
     assert scrape.ttft.mean == pytest.approx(row["mean_ttft_ms"])
     assert row["mean_itl_ms"] == pytest.approx(row["mean_tpot_ms"], rel=0.01)
-    assert episode.whole.cache_hit == pytest.approx(scrape.cache_hit, abs=0.01)
+    assert episode.whole.cache_hit_share == pytest.approx(scrape.cache_hit_share, abs=0.01)
 
 
 def test_the_traces_agree_with_the_log_and_the_telemetry(measured, watched):
