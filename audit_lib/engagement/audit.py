@@ -41,7 +41,7 @@ _CAUTIONS_SHOWN = 8
 _LAST_OPENED: dict[str, Study] = {}
 
 
-def _study_for(inputs: Inputs) -> Study:
+def study_for(inputs: Inputs) -> Study:
     """A kernel that opens the same params and files again goes on with the work that it has."""
     if inputs.live or not jupyter.in_notebook():
         return inputs.study(local_map)
@@ -67,7 +67,7 @@ class Audit:
         self._remeasure = remeasure
         self._what_if = what_if
         self._closed = False
-        self._last_study = _study_for(inputs) if run else inputs.study(local_map)
+        self._last_study = study_for(inputs) if run else inputs.study(local_map)
         self._pages: dict[tuple[str, str], Page] = {}
         self._tables = Tables(lambda: self._study)
 

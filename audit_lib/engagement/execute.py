@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pickle
 import sys
 import tempfile
 from collections import deque
@@ -9,8 +10,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from queue import SimpleQueue
-from typing import Any, Self
+from queue import Empty, SimpleQueue
+from typing import Any, Self, TypeVar
 
 import papermill
 from jupyter_client.kernelspec import KernelSpec
@@ -19,15 +20,15 @@ from nbclient.exceptions import DeadKernelError
 from papermill.exceptions import PapermillExecutionError
 
 from audit_lib.errors import AuditError
-from audit_lib.present.steps import STEPS
 from audit_lib.private import redact
 
 logging.getLogger("papermill").setLevel(logging.ERROR)
 
+_T = TypeVar("_T")
 _START_S = 300
 # A kernel waits while papermill's thread waits for its turn, which it does at every message.
 _SWITCH_S = 0.0002
-_WARM_UP = "__import__('audit_lib.engagement.jupyter', fromlist=['*']).warm_up()"
+_JUPYTER = "__import__('audit_lib.engagement.jupyter', fromlist=['*'])."
 _FORGET = "get_ipython().reset(); __import__('gc').collect()"
 
 
@@ -71,7 +72,7 @@ class Kernel:
             self._manager.ip = str(Path(self._sockets.name, "kernel"))
         # ipykernel can hang in its last flush. It gets SIGTERM after half of this time.
         self._manager.shutdown_wait_time = 0.1 if warm else 1.5
-        first = [f"--IPKernelApp.exec_lines={_WARM_UP}"] if warm else []
+        first = [f"--IPKernelApp.exec_lines={_JUPYTER}warm_up()"] if warm else []
         self._manager.start_kernel(cwd=str(folder), extra_arguments=first)
 
     def __enter__(self) -> Self:
@@ -113,47 +114,49 @@ class Kernel:
                 f"The failed notebook is {target}"
             ) from None
 
-    def call(self, function: Callable[..., None], *texts: object) -> None:
-        """Has the kernel run a function of this library, for what it leaves in the cache."""
-        module = f"__import__({function.__module__!r}, fromlist=['*'])"
-        self._run(f"{module}.{function.__name__}(*{list(map(str, texts))!r})")
+    def call(self, work: Callable[[], _T]) -> _T | None:
+        """What `work` gives in the kernel, or None if it fails there. Both must pickle."""
+        path = Path(self._sockets.name, "call")
+        path.write_bytes(pickle.dumps(work))
+        answered = self._run(_JUPYTER + f"answer({str(path)!r})")
+        return pickle.loads(path.read_bytes()) if answered else None
 
-    def _run(self, code: str) -> None:
+    def _run(self, code: str) -> bool:
         self._manager.disconnect()
         client = self._manager.blocking_client()
         try:
-            client.execute(code, silent=True, reply=True, timeout=_START_S)
+            client.execute(code, silent=True, allow_stdin=False, stop_on_error=False)
+            while self._manager.is_alive():
+                with suppress(Empty):
+                    return bool(client.get_shell_msg(timeout=1)["content"]["status"] == "ok")
+            return False
         finally:
             client.stop_channels()
 
 
 @contextmanager
 def side_by_side(
-    kernels: Sequence[Kernel], notebooks: Sequence[Path], run_in: Callable[[Kernel, Path], None]
-) -> Iterator[Iterator[Path]]:
-    """Runs the notebooks in the background, and gives each one as it is done.
+    kernels: Sequence[Kernel], tasks: Sequence[Callable[[Kernel], _T]]
+) -> Iterator[Iterator[_T]]:
+    """Does the tasks in the background, and gives their results as they come.
 
-    After a failure or an interrupt, none is begun. The first kernel takes those that search with
-    the model, so that it searches only once.
+    The first kernel takes them from the start, and the others from the end. After a failure or an
+    interrupt, none is begun.
     """
-    searching = [STEPS[step].notebook[:2] for step in ("scope", "cost", "roadmap")]
-    first = [path for path in notebooks if path.name[:2] in searching]
-    waiting = deque([*first, *reversed([path for path in notebooks if path not in first])])
-    done: SimpleQueue[Path | None] = SimpleQueue()
+    waiting = deque(tasks)
+    done: SimpleQueue[Any] = SimpleQueue()
 
     def work(kernel: Kernel) -> None:
-        take = waiting.popleft if kernel is kernels[0] else waiting.pop
         try:
-            while notebook := next_waiting(take):
-                run_in(kernel, notebook)
-                done.put(notebook)
+            while task := next_for(kernel):
+                done.put(task(kernel))
         finally:
             waiting.clear()
-            done.put(None)
+            done.put(done)
 
-    def next_waiting(take: Callable[[], Path]) -> Path | None:
+    def next_for(kernel: Kernel) -> Callable[[Kernel], _T] | None:
         with suppress(IndexError):
-            return take()
+            return waiting.popleft() if kernel is kernels[0] else waiting.pop()
         return None
 
     usual = sys.getswitchinterval()
@@ -161,7 +164,7 @@ def side_by_side(
         try:
             sys.setswitchinterval(_SWITCH_S)
             working = [pool.submit(work, kernel) for kernel in kernels]
-            yield (notebook for _ in kernels for notebook in iter(done.get, None))
+            yield (result for _ in kernels for result in iter(done.get, done))
             for future in working:
                 future.result()
         finally:

@@ -67,7 +67,8 @@ def _run_all(
                 raise ParamsError(f"{path}: name: {owner} has this name too. Each needs its own.")
             if len(paths) == 1 and not (cluster or options.resume or options.steps):
                 # Finding and hashing the evidence takes about as long as a kernel's imports.
-                warm = running.enter_context(warm_kernels(inputs, notebooks_for(path), cores))
+                ahead = warm_kernels(inputs, notebooks_for(path), max(1, cores - 1))
+                warm = running.enter_context(ahead)
             jobs[path] = plan(inputs, options.steps, options.resume, options.remeasure)
         except Exception as error:
             outcomes[path] = Outcome(path, error=_explained(error))

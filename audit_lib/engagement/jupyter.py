@@ -3,12 +3,14 @@
 import ast
 import gc
 import json
+import pickle
 import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager, suppress
 from importlib import import_module
+from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -97,6 +99,12 @@ def warm_up() -> None:
     import_module("audit_lib.roadmap.diagnosis")
     import_module("audit_lib.present.svg").draw({"data": {"values": []}, "mark": "point"})
     gc.freeze()
+
+
+def answer(file: str) -> None:
+    """The kernel's side of `Kernel.call`: the work in that file is replaced with its result."""
+    path = Path(file)
+    path.write_bytes(pickle.dumps(pickle.loads(path.read_bytes())()))
 
 
 def register_magic() -> None:

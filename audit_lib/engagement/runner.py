@@ -5,13 +5,15 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from audit_lib.engagement.audit import study_for
 from audit_lib.engagement.gather import fetch_histories
 from audit_lib.engagement.inputs import Inputs
+from audit_lib.engagement.publish import Draft, draft, publish
 from audit_lib.engagement.starter import code_of, notebooks_for, shipped_notebooks
-from audit_lib.engagement.workers import local_map
 from audit_lib.errors import AuditError, ParamsError
 from audit_lib.evidence.collect import Mapper
 from audit_lib.files import digest
@@ -62,7 +64,7 @@ def prepare(inputs: Inputs, mapper: Mapper, idle: Sequence["Kernel"] = ()) -> St
             study.measured(name)
     with ThreadPoolExecutor() as asking:
         for kernel, name in zip(idle, changes, strict=False):
-            asking.submit(kernel.call, _analyse_anew, inputs.params_file, inputs.out_dir, name)
+            asking.submit(kernel.call, partial(_analyse_in_kernel, inputs, name))
         _analyse(study, baseline)
     for name in changes:
         _analyse(study, name)
@@ -75,8 +77,12 @@ def _analyse(study: Study, name: str) -> None:
         _ = measured.kernels, measured.experts, measured.traffic, study.today(name)
 
 
-def _analyse_anew(params_file: str, out_dir: str, name: str) -> None:
-    _analyse(Inputs.load(Path(params_file), Path(out_dir)).study(local_map), name)
+def _analyse_in_kernel(inputs: Inputs, name: str) -> None:
+    _analyse(study_for(inputs), name)
+
+
+def _draft_in_kernel(inputs: Inputs, run: Run) -> Draft:
+    return draft(inputs, run, study_for(inputs))
 
 
 @contextmanager
@@ -97,8 +103,7 @@ def carry_out(
     warm: Sequence["Kernel"] = (),
 ) -> None:
     """Safe to call again after a kill: it goes on from the notebooks that are not yet done."""
-    from audit_lib.engagement.execute import Kernel, side_by_side
-    from audit_lib.engagement.publish import draft, publish
+    from audit_lib.engagement.execute import Kernel
 
     inputs, run = job.inputs, job.run
     parameters = {
@@ -109,11 +114,12 @@ def carry_out(
     }
     recording = threading.Lock()
 
-    def run_in(kernel: Kernel, notebook: Path) -> None:
+    def run_in(notebook: Path, kernel: Kernel) -> Path:
         progress(notebook.stem)
         kernel.execute(notebook, run.folder / notebook.name, parameters)
         with recording:
             run.update(notebooks=run.record["notebooks"] | {notebook.name: _version(notebook)})
+        return run.folder / notebook.name
 
     with run.claimed(patience_s=10) as free, ExitStack() as running:
         if not free:
@@ -122,22 +128,46 @@ def carry_out(
             return
         left = _left(run, job.notebooks)
         independent = _as_shipped(left) and not inputs.live
-        shared = warm or running.enter_context(warm_kernels(inputs, left, kernels))
-        study = prepare(inputs, mapper, shared[1:])
-        ahead = None
+        more = warm_kernels(inputs, left[len(warm) :], kernels - len(warm))
+        shared = [*warm, *running.enter_context(more)]
+        study, ahead = prepare(inputs, mapper, shared[: kernels - 1]), None
         if independent:
-            with side_by_side(shared, left, run_in) as executed:
-                with suppress(Exception):  # a notebook or the report meets the fault again
-                    ahead = draft(inputs, run, study)
-                for notebook in executed:
-                    body_of((run.folder / notebook.name).read_bytes())
+            ahead = _together(job, shared, left, run_in)
             running.close()
         else:
             for notebook in left:
                 with Kernel(notebook.parent) as kernel:
-                    run_in(kernel, notebook)
+                    run_in(notebook, kernel)
         progress("report")
         publish(inputs, run, study if independent else inputs.study(), ahead)
+
+
+def _together(
+    job: Job,
+    kernels: Sequence["Kernel"],
+    notebooks: Sequence[Path],
+    run_in: Callable[[Path, "Kernel"], Path],
+) -> Draft | None:
+    """The kernels run the notebooks and draft the report, and this process makes the papers.
+
+    The first kernel takes what searches with the model, so that it searches only once.
+    """
+    from audit_lib.engagement.execute import side_by_side
+
+    searching = [STEPS[step].notebook[:2] for step in ("scope", "cost", "roadmap")]
+    tasks: list[Callable[[Kernel], Path | Draft | None]] = [
+        *(partial(run_in, path) for path in notebooks if path.name[:2] in searching),
+        lambda kernel: kernel.call(partial(_draft_in_kernel, job.inputs, job.run)),
+        *(partial(run_in, path) for path in notebooks[::-1] if path.name[:2] not in searching),
+    ]
+    ahead = None
+    with side_by_side(kernels, tasks) as results:
+        for result in results:
+            if isinstance(result, Path):
+                body_of(result.read_bytes())
+            else:
+                ahead = result
+    return ahead
 
 
 def _chosen(notebooks: list[Path], steps: Sequence[str]) -> list[Path]:

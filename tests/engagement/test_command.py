@@ -90,15 +90,14 @@ def test_a_pattern_passes_over_the_templates_and_files_left_out_are_named(tmp_pa
 
 
 def test_a_note_made_while_the_notebooks_run_is_in_the_report(tmp_path, monkeypatch):
-    params, drafted = deployment(tmp_path), publish.draft
+    params = deployment(tmp_path)
 
-    def draft_then_note(*arguments):
-        monkeypatch.setattr(publish, "draft", drafted)
-        made = drafted(*arguments)
+    def note_then_publish(inputs, run, study, ahead):
+        assert "report.html" in ahead.files
         open_audit(params, out_dir=tmp_path / "reports").note("The contract ends in May.")
-        return made
+        publish.publish(inputs, run, study, ahead)
 
-    monkeypatch.setattr(publish, "draft", draft_then_note)
+    monkeypatch.setattr(runner, "publish", note_then_publish)
     assert cli("run", params, "--steps", "0", cwd=tmp_path).returncode == 0
     assert "The contract ends in May." in (runs(tmp_path)[0] / "report.html").read_text()
 
