@@ -1,5 +1,6 @@
 """What this machine offers."""
 
+import atexit
 import gc
 import os
 from collections import deque
@@ -32,3 +33,4 @@ def map_ahead(function: Callable[[_Item], _Result], items: Iterable[_Item]) -> I
 def collect_garbage_seldom() -> None:
     """Imports and frames make many objects and few cycles, so the default mostly wastes time."""
     gc.set_threshold(100_000)
+    atexit.register(gc.freeze)  # the collections at exit would take a second
