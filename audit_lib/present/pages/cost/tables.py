@@ -8,6 +8,7 @@ import polars as pl
 from audit_lib.measure.compare import Comparison
 from audit_lib.measure.points import meets_targets
 from audit_lib.measure.speculation import Speculation
+from audit_lib.present.names import workload_name
 from audit_lib.present.page import Table
 from audit_lib.present.pages.cost.findings import exhibits, headline, words
 from audit_lib.present.pages.cost.priced import Priced, Row, cost_row, point_row
@@ -57,7 +58,8 @@ def demand(variants: Sequence[Priced]) -> Table | None:
 
 def differences(comparisons: Sequence[Comparison]) -> Table | None:
     rows = [
-        {"variant": one.other, "group": group} | asdict(difference)
+        {"variant": one.other, "group": group, "on": workload_name(one.headline.base.workload)}
+        | asdict(difference)
         for one in comparisons
         for kind, group in words["differences.kinds"].items()
         for difference in one.differences
@@ -65,7 +67,10 @@ def differences(comparisons: Sequence[Comparison]) -> Table | None:
     ]
     if not rows:
         return None
-    unique = pl.DataFrame(rows, infer_schema_length=None).unique(maintain_order=True)
+    found = pl.DataFrame(rows, infer_schema_length=None)
+    unique = found.unique(pl.exclude("on"), keep="first", maintain_order=True)
+    # The workload is named only where it tells two rows apart.
+    unique = unique.with_columns(on=pl.when(pl.len().over("variant", "name") > 1).then("on"))
     first = comparisons[0]
     own = unique.filter(variant=first.other).height
     figures = {"other": first.other, "base": first.base, "count": own, "several": own < len(unique)}
@@ -101,10 +106,13 @@ def remaining(reviews: Sequence[Review], study: Study) -> Table | None:
         {
             "change": name,
             "constraint": diagnosis.verdict.constraint,
+            "limit": CONSTRAINTS[diagnosis.verdict.constraint],
             "confidence": diagnosis.verdict.confidence,
             "item": item and item.id,
             "title": item.title if item else words["remaining.nothing"],
-            "saving_share": item and item.saving and item.saving.expected,
+            "saving_share": item.saving.expected
+            if item and item.saving and not item.instead_of
+            else None,
         }
         for name, diagnosis in diagnoses.items()
         for item in diagnosis.items or [None]

@@ -140,8 +140,14 @@ def findings(view: View) -> Iterator[str]:
     for server in view.serving.concurrent:
         if server is not view.server and server.main:
             yield scheduler(server, server.main)
+    noticed: dict[str, list[str]] = {}
     for server in view.serving.servers:
         yield from _of_server(server)
+        on_cpu = bool(server.settings and server.settings.device == "cpu")
+        for notice in (one for one in server.notices if one.warns(on_cpu)):
+            noticed.setdefault(notice.meaning, []).append(server.name)
+    for meaning, names in noticed.items():
+        yield words("findings.notice", names=sorted(set(names)), meaning=meaning)
     if use := view.serving.gpus:
         if view.point or view.episode:
             yield f"{utilisation(use)}."
@@ -164,10 +170,6 @@ def _of_server(server: Server) -> Iterator[str]:
         first, later = cold.whole.output_tokens_per_s, warm.whole.output_tokens_per_s
         if first and later and first < (1 - _MATERIAL) * later:
             yield words("findings.cold", first=first, later=later)
-    on_cpu = bool(server.settings and server.settings.device == "cpu")
-    for notice in server.notices:
-        if notice.warns(on_cpu):
-            yield words("findings.notice", name=server.name, meaning=notice.meaning)
 
 
 def cautions(view: View) -> Iterator[str]:
