@@ -133,7 +133,10 @@ def _parts(facts: Facts) -> Iterator[Part]:
             yield Part(phase, cause, weight * share, basis, note)
     neither: Phase = "all" if facts.role == "unified" else facts.role
     idle = facts.activity.idle_share
-    yield Part(neither, "no_demand", idle, "measured", ADVICE("ledger.idle"))
+    # Where a client never pauses, idle schedulers do not show a lack of traffic.
+    point = facts.point if facts.point and facts.point.origin == "benchmark" else None
+    client = point.concurrency if point and not point.request_rate else None
+    yield Part(neither, "no_demand", idle, "measured", ADVICE("ledger.idle", client=client))
     rest = 1 - idle - sum(weights.values())
     yield Part("all", "unexplained", rest, "not estimated", ADVICE("ledger.no_phase"))
 

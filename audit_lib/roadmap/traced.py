@@ -77,7 +77,7 @@ def terms(facts: Facts, phase: Phase) -> dict[Term, float]:
         return {}
     kernels = kernels_of(facts, phase)
     found: dict[Term, float] = {
-        "host": share(facts, phase, lambda parts: parts.host_ns + parts.copy_ns),
+        "host": share(facts, phase, lambda parts: parts.host_ns),
         "communication": share(facts, phase, lambda parts: parts.transfer_ns + parts.unsplit_ns),
         "experts": share(facts, phase, lambda parts: parts.moe_ns + parts.waiting_ns["experts"]),
         "attention": kernels.step_share("attention") if kernels else 0,
@@ -87,7 +87,7 @@ def terms(facts: Facts, phase: Phase) -> dict[Term, float]:
 
 def losses(facts: Facts, phase: Phase, host_known: bool) -> Iterator[tuple[Cause, float, str]]:
     """With `host_known`, unprofiled steps have already priced the gaps of eager decode."""
-    host = share(facts, phase, lambda parts: parts.host_ns + parts.copy_ns)
+    host = share(facts, phase, lambda parts: parts.host_ns)
     scale = 1.0
     if host_known and eager(facts, phase):
         scale, host = 1 / max(1 - host, 1e-9), 0
@@ -104,6 +104,8 @@ def losses(facts: Facts, phase: Phase, host_known: bool) -> Iterator[tuple[Cause
     yield "communication", scale * exposed, note
     unknown = share(facts, phase, _unknown_ns) + bubbles
     yield "unexplained", scale * unknown, ADVICE("ledger.traced_unknown")
+    copies = share(facts, phase, lambda parts: parts.copy_ns)
+    yield "unexplained", scale * copies, ADVICE("ledger.traced_copies")
 
 
 def _unknown_ns(parts: result.Parts) -> int:

@@ -131,3 +131,29 @@ def test_doubling_the_batch_saves_what_the_next_point_measured(corpus, tmp_path,
     measured = 1 - rows[cap]["output_throughput"] / rows[2 * cap]["output_throughput"]
     print(name, cap, [f"{share:.0%}" for share in (*saving, measured)])
     assert saving.low <= measured <= saving.high
+
+
+def test_a_queue_for_prefill_is_not_said_to_wait_at_the_cap(corpus):
+    """Every decode line at the cap of 32 has an empty queue. The client kept 512 in flight."""
+    found = diagnosis_of(*corpus.glob("*/v4flash-h100x16-a2anone-decode.*"))
+    (reason,) = (one.reason for one in found.symptoms if one.name == "capped")
+    assert "cap of 32" in reason
+    assert "wait" not in reason
+    (idle,) = (part for part in found.ledger.parts if part.cause == "no_demand")
+    assert "the client kept 512 in flight" in idle.note
+
+
+def test_two_sweeps_name_their_workloads_and_share_a_notice(corpus, tmp_path):
+    def files(kind):
+        return [str(path) for path in corpus.glob(f"*/v4flash-h100x16-{kind}-*")]
+
+    changes = [{"name": "deepep", "evidence": files("deepep")}]
+    params = {"name": "case", "evidence": files("a2anone"), "changes": changes}
+    (tmp_path / "params.yaml").write_text(json.dumps(params | {"hardware": {"count": 16}}))
+    audit = open_audit(tmp_path / "params.yaml", out_dir=tmp_path)
+    pools = audit.step("cost").table("differences").query("name == 'KV pool (tokens)'")
+    assert dict(zip(pools["base"], pools["on"], strict=True)) == {
+        "3,825,152": "requests of 1,024 tokens in and 1,024 out",
+        "3,284,736": "requests of 4,096 tokens in and 8 out",
+    }
+    assert audit.step("load").answer()._repr_html_().count("own all-reduce does not apply") == 1

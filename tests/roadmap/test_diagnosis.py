@@ -181,3 +181,17 @@ def test_capture_commands_use_the_servers_own_port(tmp_path):
     captures = [one for step in STEPS for one in page_of(step, study).missing]
     commands = "\n".join(one.command for one in [*captures, found.verdict.settle])
     assert "127.0.0.1:21000/start_profile" in commands and "30000" not in commands
+
+
+def test_a_copy_on_the_gpu_is_not_counted_as_waiting_for_the_cpu(tmp_path):
+    """A step of 10 ms has 6 ms of experts, a copy of 2 ms and a gap of 2 ms."""
+    gap = ("scheduler.process_batch_result", 2000)
+    server = Deployment(tmp_path).trace({s.MOE: 6000, "Memcpy DtoD": 2000}, gap=gap)
+    path = tmp_path / "DECODE-TP-0.trace.json"
+    trace = json.loads(path.read_text())
+    for event in trace["traceEvents"]:
+        event["cat"] = "gpu_memcpy" if event["name"].startswith("Memcpy") else event["cat"]
+    path.write_text(json.dumps(trace))
+    ledger = server.diagnose().ledger
+    assert ledger.share("host") == pytest.approx(0.2, abs=0.03)
+    assert ledger.share("unexplained") == pytest.approx(0.2, abs=0.03)

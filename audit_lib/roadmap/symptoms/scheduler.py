@@ -60,6 +60,8 @@ def capped(facts: Facts, ledger: Ledger) -> Iterator[Symptom]:
         "speculation": _capped_by_speculation(facts),
         "untargeted": not targets.p95_tpot_ms,
     }
+    if not limit:  # Whoever waits then waits for prefill, and not for a place in the batch.
+        figures["waiting"] = None
     level: Level = "medium" if figures["inferred"] else "high"
     weight = _batch_weight(facts)
     if limit == "cap" and (slots := _limiting_state_slots(facts)):
