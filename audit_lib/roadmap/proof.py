@@ -196,7 +196,7 @@ def broken_targets(result: Match, targets: Targets) -> list[str]:
 
 
 def _judge(result: Match, predicted: Range | None, targets: Targets) -> tuple[Outcome, str]:
-    """Only a measurement inside the predicted range confirms it."""
+    """Only a gain inside the predicted range is confirmed. A range may well allow for a loss."""
     if broken := broken_targets(result, targets):
         return "refuted", ADVICE("proof.misses", broken=broken)
     if predicted is None:
@@ -210,7 +210,8 @@ def _judge(result: Match, predicted: Range | None, targets: Targets) -> tuple[Ou
         return "refuted", ADVICE("proof.short", promise=promise)
     if at_worst > predicted.high:
         return "refuted", ADVICE("proof.better", promise=promise)
-    inside = predicted.low <= 1 - 1 / result.ratio <= predicted.high
-    if inside and result.standing in ("ahead", "behind"):
+    if result.standing == "behind":
+        return "refuted", ADVICE("proof.lost", promise=promise)
+    if predicted.low <= 1 - 1 / result.ratio <= predicted.high and result.standing == "ahead":
         return "confirmed", ADVICE("proof.inside", promise=promise)
     return "inconclusive", ADVICE("proof.open", promise=promise)

@@ -42,6 +42,13 @@ def test_the_measured_saving_is_held_against_the_predicted_range(rate, outcome, 
     assert words in found.reason
 
 
+@pytest.mark.parametrize("saving", [(-0.3, 0.1, 0.4), (-0.4, -0.25, -0.1)])
+def test_a_loss_is_not_confirmed_by_a_range_that_allows_for_it(saving):
+    found = proof(800, saving)
+    assert (found.outcome, found.measured) == ("refuted", pytest.approx(1 - 1000 / 800))
+    assert "saves nothing" in found.reason
+
+
 def test_noise_that_hides_the_prediction_is_inconclusive():
     assert proof(1300, repeats=(0.6, 1.0, 1.4)).outcome == "inconclusive"
 

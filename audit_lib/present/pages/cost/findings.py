@@ -110,7 +110,10 @@ def findings(priced: Priced, reviews: Sequence[Review], study: Study) -> Iterato
         yield words("findings.energy", several=energy.loads > 1, **asdict(energy))
     for review in (one for one in reviews if study.measured(one.name).evidence.files):
         name, proof, verdict = review.name, review.proof, study.diagnosis(review.name).verdict
-        outcome = words(f"outcomes.{proof.outcome}", name=name, reason=proof.reason)
+        lost = proof.outcome == "refuted" and (proof.measured or 0) < 0
+        outcome = words(
+            f"outcomes.{'lost' if lost else proof.outcome}", name=name, reason=proof.reason
+        )
         limit = {"constraint": CONSTRAINTS[verdict.constraint], "confidence": verdict.confidence}
         tested = f"{outcome} " if study.variants[name].applies else ""
         yield tested + words("findings.limit", name=name, **limit)
