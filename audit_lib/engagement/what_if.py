@@ -46,13 +46,16 @@ class WhatIf:
             f"{key} = {value}" for key, value in without_secrets(self.changed).items()
         )
         name = change_name(self.inputs.params)
-        predicted = study.review(name).predicted.results()
+        forecast, today = study.review(name).predicted, study.today()
+        predicted, found = forecast.results(), forecast.prediction
+        unaided = found and not found.calibration.anchors and today and today.measured
+        usual = today.usual.output_tokens_per_s if unaided and today and today.usual else None
         subject = _WORDS("subject", name=name, values=values)
         prices = {study.measured(one).setup.price for one in (BASELINE, name)}
         same_price = (
             "hardware.gpu" in self.changed and predicted["saving"] and len(prices - {None}) < 2
         )
-        rest = _WORDS("rest", same_price=same_price, **predicted)
+        rest = _WORDS("rest", same_price=same_price, usual=usual, **predicted)
         message = f"{prediction(subject, predicted)} {rest}"
         return shown(message, "message", message=message)
 

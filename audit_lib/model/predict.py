@@ -165,16 +165,27 @@ def _loop(
             return loop(deployment, workload, Calibration(calibration.constants))
         if changes.needs_arithmetic(base, deployment, calibration):
             return "arithmetic"
-    elif deployment.gpu != base.gpu or not changes.same_model(base, deployment):
-        calibration = _traffic_only(calibration)
+    elif not changes.same_model(base, deployment):
+        calibration = _carried_over(calibration, speeds=False)
+    elif deployment.gpu != base.gpu:
+        kernels = {gpu and (gpu.generation, gpu.nvlink) for gpu in (base.gpu, deployment.gpu)}
+        calibration = _carried_over(calibration, speeds=len(kernels) == 1)
     return loop(deployment, workload, calibration)
 
 
 @lru_cache(maxsize=64)
-def _traffic_only(calibration: Calibration) -> Calibration:
-    """Speeds and sizes measured on one GPU or model say nothing of another. The traffic stays."""
-    return Calibration(
+def _carried_over(calibration: Calibration, speeds: bool) -> Calibration:
+    """What holds on another GPU or model: the traffic, and never the sizes of the pools.
+
+    How fast a server is against the model holds only on a GPU that runs the same kernels.
+    """
+    traffic = Calibration(
         calibration.constants,
         length_spread=calibration.length_spread,
         acceptance=calibration.acceptance,
+    )
+    if not speeds:
+        return traffic
+    return replace(
+        traffic, prefill=calibration.prefill, decode=calibration.decode, anchors=calibration.anchors
     )

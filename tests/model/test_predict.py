@@ -115,7 +115,17 @@ def test_without_a_config_cache_hits_still_shorten_long_prompts():
     assert saved.expected == approx(0.4 * 0.5, abs=0.04)
 
 
-def test_another_gpu_does_not_inherit_the_measured_speed():
+@pytest.mark.parametrize("speed", [1 / 3, 1, 2])
+def test_more_bandwidth_alone_gains_something_and_at_most_its_own_ratio(speed):
+    """The H200 is an H100 with 4,800 GB/s in place of 3,350."""
+    before, after = (deployed("--tp-size 16 --nnodes 2", gpu) for gpu in ("H100", "H200"))
+    rate = speed * predict(before, load(16)).output_tokens_per_s
+    got = predict(after, load(16), calibrate(before, [Observation(load(16), rate)]))
+    assert rate < got.output_tokens_per_s < rate * 4800 / 3350
+    assert got.range_of("output_tokens_per_s").low < rate
+
+
+def test_another_generation_of_gpu_does_not_inherit_the_measured_speed():
     other = deployed(gpu="B200")
     slow = [replace(o, output_tokens_per_s=o.output_tokens_per_s / 3, tpot_ms=None) for o in SWEEP]
     got = predict(other, load(64), calibrate(deployed(), slow))

@@ -96,7 +96,8 @@ class Sweep:
     def _beats_the_floor(self, found: Prediction) -> bool:
         """A server that was measured to be very fast must not lend that speed to other layouts."""
         base, main = found.calibration.base, self.deployment.main
-        if base is None or main.settings is base.main.settings or not found.step_ms:
+        as_measured = base and main.settings is base.main.settings
+        if as_measured or not (found.calibration.anchors and found.step_ms):
             return False
         if (pool := server_of(self.deployment, main).pool) is None:
             return False
