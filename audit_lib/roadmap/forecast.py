@@ -82,7 +82,7 @@ def forecast(base: Diagnosis, change: Measurements, compared: Match | None = Non
     applies = [name for name in base.order if name in change.variant.applies]
     moves, after = base.search.moves(applies), _deployment(start.deployment, measured, change)
     if after is None and not applies:
-        return Forecast(why_not=ADVICE("forecast.no_difference"))
+        return Forecast(why_not=_no_difference(start.deployment, measured, change))
     load = compared.other.concurrency if compared else None
     state = start
     for move in moves:
@@ -95,6 +95,18 @@ def forecast(base: Diagnosis, change: Measurements, compared: Match | None = Non
     if not state.moves:
         return Forecast(why_not=ADVICE("forecast.unpriced"))
     return _outcome(start, state)
+
+
+def _no_difference(today: Deployment, base: Measurements, change: Measurements) -> str:
+    """A count of GPUs alone says how many servers there are, and not how to resize one."""
+    old, new = base.variant, change.variant
+    if new.inherits_count or new.hardware.count == today.gpus or not today.main.settings.args:
+        return ADVICE("forecast.no_difference")
+    if (new.launch, new.model.layout) != (old.launch, old.model.layout):
+        return ADVICE("forecast.too_few", count=new.hardware.count)
+    pools = filter(None, (today.main, today.prefill))
+    each = sum(pool.settings.gpus for pool in pools)
+    return ADVICE("forecast.no_servers", count=new.hardware.count, each=each, pair=today.prefill)
 
 
 def _outcome(start: State, state: State) -> Forecast:

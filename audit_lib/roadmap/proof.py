@@ -54,7 +54,10 @@ class Proof:
 
 @dataclass(frozen=True, eq=False)
 class Review:
-    """A re-measured change: one comparison for each workload, the main one first."""
+    """A change, with one comparison for each workload, the main one first.
+
+    One that never `ran` has no evidence beyond the model's config, and is only predicted.
+    """
 
     name: str
     based_on: str
@@ -62,6 +65,7 @@ class Review:
     proof: Proof
     predicted: Forecast
     mix: MixChange | None = None
+    ran: bool = True
 
     @property
     def balance(self) -> str:
@@ -82,7 +86,8 @@ def reviewed(study: Study, name: str) -> Review:
     tested = forecast(diagnosis, changed, first.headline) if first else None
     predicted = forecast(diagnosis, changed)
     proof = prove(diagnosis, variant.applies, first, variant.targets, (tested or predicted).saving)
-    return Review(name, based_on, comparisons, proof, predicted, mix_change(base, changed))
+    ran = any(file.kind != "model_config" for file in changed.evidence.files)
+    return Review(name, based_on, comparisons, proof, predicted, mix_change(base, changed), ran)
 
 
 def compare_variants(base: Measurements, other: Measurements) -> tuple[Comparison, ...]:

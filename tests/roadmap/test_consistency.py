@@ -135,3 +135,36 @@ def test_scrapes_around_a_test_ask_for_their_interval_and_then_give_its_load(res
     first = results(scrapes, scrape_interval_s=900, **stated)["roadmap"][0]
     # 1,956,571 tokens in 900 s, each 17.6 ms after the last.
     assert first["inputs"]["batch today"] == pytest.approx(1_956_571 / 900 * 0.0176, rel=0.1)
+
+
+@pytest.fixture(scope="module")
+def capped(corpus, tmp_path_factory):
+    """One server of 16 H100, measured up to its cap of 512 requests, under a far higher demand."""
+    folder = tmp_path_factory.mktemp("capped")
+    params = {
+        "name": "case",
+        "evidence": [str(corpus / one / "v4flash-h100x16-a2anone-*") for one in ("bench", "logs")],
+        "model": {"config": str(corpus / "models/deepseek-v4-flash.json")},
+        "hardware": {"gpu": "H100", "count": 16, "price_per_gpu_hour": 2},
+        "demand": {"peak_output_tokens_per_s": 40_000},
+    }
+    (folder / "params.yaml").write_text(json.dumps(params))
+    return open_audit(folder / "params.yaml", out_dir=folder)
+
+
+@pytest.mark.corpus
+@pytest.mark.parametrize("count", [8, 24])
+def test_a_count_that_fits_no_servers_says_what_would_be_predicted(capped, count):
+    said = repr(capped.what_if({"hardware.count": count}))
+    assert all(part in said for part in ("takes 16 GPUs", "`launch`", "a multiple of 16"))
+
+
+@pytest.mark.corpus
+def test_a_what_ifs_cost_answer_gives_its_prediction_and_no_unmeasured_limit(capped):
+    launch = "--tp-size 8 --dp-size 8 --ep-size 8 --enable-dp-attention"
+    smaller = capped.what_if({"hardware.count": 8, "launch": launch})
+    assert "on 8 GPUs" in repr(smaller)
+    for variant in smaller.variants:
+        said = smaller.step("cost", variant).answer().html
+        assert "We predict" in said
+        assert "not yet known" not in said

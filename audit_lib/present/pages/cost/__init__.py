@@ -14,6 +14,7 @@ from audit_lib.present.page import Assumption, Exhibit, Page, assumed
 from audit_lib.present.pages.cost import charts, findings, tables
 from audit_lib.present.pages.cost.findings import words
 from audit_lib.present.pages.cost.priced import Priced, change_row, cost_row, point_row
+from audit_lib.present.report.tried import prediction
 from audit_lib.roadmap.proof import Review, review
 from audit_lib.roadmap.results import Ledger
 from audit_lib.roadmap.study import Study
@@ -39,6 +40,9 @@ def page(study: Study, variant: str = BASELINE) -> Page:
         summary = findings.summary(first, comparisons)
         answer += [then, summary if in_full else in_short]
         details[0] = "" if in_full else summary
+    untried = {one.name: _predicted(one) for one in reviews if not one.ran}
+    if variant in untried:
+        answer = [untried.pop(variant)]
     book = study.diagnosis(variant).ledger
     made = _exhibits(shown, comparisons, reviews, study, book)
     in_report = dict.fromkeys(("points", "cost_by_load", "proof", "remaining"), False)
@@ -53,6 +57,7 @@ def page(study: Study, variant: str = BASELINE) -> Page:
         },
         findings=[
             *findings.findings(own, reviews, study),
+            *untried.values(),
             *dict.fromkeys(findings.servers(comparisons)),
             *(one.strip() for one in details if one),
         ],
@@ -70,6 +75,10 @@ def page(study: Study, variant: str = BASELINE) -> Page:
             "changes": [change_row(one, study) for one in all_reviews],
         },
     )
+
+
+def _predicted(change: Review) -> str:
+    return prediction(words("findings.untried", name=change.name), change.predicted.results())
 
 
 def _exhibits(
@@ -92,7 +101,7 @@ def _exhibits(
             break_evens([step for one in shown for step in one.decode_steps])
         ),
         "proof": lambda: tables.proofs(reviews, study),
-        "remaining": lambda: tables.remaining(reviews, study),
+        "remaining": lambda: tables.remaining([one for one in reviews if one.ran], study),
     }
 
 

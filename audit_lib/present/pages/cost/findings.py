@@ -108,7 +108,7 @@ def findings(priced: Priced, reviews: Sequence[Review], study: Study) -> Iterato
         yield _fleet(priced, fleet)
     if energy := priced.energy:
         yield words("findings.energy", several=energy.loads > 1, **asdict(energy))
-    for review in (one for one in reviews if study.measured(one.name).evidence.files):
+    for review in (one for one in reviews if one.ran):
         name, proof, verdict = review.name, review.proof, study.diagnosis(review.name).verdict
         lost = proof.outcome == "refuted" and (proof.measured or 0) < 0
         outcome = words(
