@@ -182,6 +182,8 @@ class Diagnosis:
             "no_change": self.no_change,
         }
         roadmap = [asdict(i) | {"inputs": self._observed(i) | {**i.inputs}} for i in self.items]
+        for row in roadmap:
+            del row["in_turn"]
         return as_json({"verdict": verdict, "roadmap": roadmap, "ledger": asdict(self.ledger)})
 
 

@@ -141,6 +141,7 @@ class Item:
     `assumes` states what the saving rests on beyond the model, and `gpus` is the deployment's size
     afterwards if the change alters it. An item that is an alternative `instead_of` an earlier one
     adds no saving. One that has been tried is `measured_as` that change of the params.
+    `in_turn` is the change as it is made after those above it, where that takes other flags.
     """
 
     id: str
@@ -171,6 +172,7 @@ class Item:
     saving: Range | None = None
     saving_alone: Range | None = None
     money: Money | None = None
+    in_turn: "Item | None" = None
 
 
 @dataclass(frozen=True)

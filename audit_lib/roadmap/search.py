@@ -200,7 +200,7 @@ class Search:
     def items(self, names: Sequence[str]) -> list[Item]:
         """The levers in this order. Each saving is the share of today's cost that it adds."""
         found: list[Item] = []
-        left = 1.0
+        left, before = 1.0, self.start
         for name, choice in self._series([name for name in names if name in self._offers]):
             alone = self._alone(name)
             alone = alone if isinstance(alone, Choice) else None
@@ -213,9 +213,9 @@ class Search:
                 rival = self._rival(name, found)
                 item = replace(item, saving=item.saving_alone and NOTHING, instead_of=rival)
             elif choice.saving:
-                item = wording.in_turn(item, choice.move.item, needs_others=alone is None)
+                item = wording.in_turn(item, choice.move.item, before, needs_others=alone is None)
                 item = replace(item, saving=choice.saving.times(left))
-                left *= 1 - choice.saving.expected
+                left, before = left * (1 - choice.saving.expected), choice.state
             found.append(item)
         return found
 

@@ -90,14 +90,15 @@ def flag_text(item: Item) -> str:
     return "; ".join(filter(None, [added, *(f"remove {flag}" for flag in item.remove_flags)]))
 
 
-def in_turn(item: Item, later: Item, needs_others: bool) -> Item:
-    """`later` is the same change as it is made after those above it."""
+def in_turn(item: Item, later: Item, before: State, needs_others: bool) -> Item:
+    """`later` is the same change as it is made on `before`, the state that those above it leave."""
     if needs_others:
         return replace(item, action=f"{item.action} {ADVICE('order.needs_others')}")
-    if flag_text(later) in ("", flag_text(item)):
+    later = replace(later, rollback=later.rollback or rollback(before, later))
+    if flag_text(later) == flag_text(item):
         return item
-    instead = ADVICE("order.other_flags", flags=flag_text(later))
-    return replace(item, action=f"{item.action} {instead}")
+    instead = ADVICE("order.other_flags", flags=flag_text(later) or ADVICE("order.no_flags"))
+    return replace(item, action=f"{item.action} {instead}", in_turn=later)
 
 
 def too_small(item: Item, saving: float) -> WontHelp:

@@ -6,6 +6,7 @@ import pytest
 
 from audit_lib import open_audit
 from audit_lib.params.cost import Demand
+from audit_lib.present.report.items import card, entries
 from audit_lib.roadmap.levers.case import worded
 from audit_lib.roadmap.pricing import Budget, fleet_after, priced
 from audit_lib.roadmap.results import Item, Range
@@ -168,3 +169,19 @@ def test_a_what_ifs_cost_answer_gives_its_prediction_and_no_unmeasured_limit(cap
         said = smaller.step("cost", variant).answer().html
         assert "We predict" in said
         assert "not yet known" not in said
+
+
+@pytest.mark.corpus
+def test_a_command_block_has_the_flags_for_making_the_changes_in_order(capped):
+    """Eight ranks run 512 / 8 requests each today, and 1,024 / 8 once the cap is raised.
+
+    Graphs for 64 would therefore undo the first change.
+    """
+    study = capped._study
+    cap, fewer, *_ = entries(study.judged, study.notes, "USD")
+    assert (cap.add, fewer.id) == ("--max-running-requests 1024", "fewer_gpus")
+    assert "--tp-size 8" in fewer.add
+    assert "cuda-graph" not in fewer.add + fewer.action + fewer.facts["rollback"]
+    assert "--cuda-graph-max-bs-decode 64" in fewer.facts["alone"]
+    assert "Once the changes above are made, add" in str(card(fewer, ()))
+    assert "Once the changes above" not in str(card(cap, ()))

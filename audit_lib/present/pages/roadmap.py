@@ -174,11 +174,14 @@ def _items(listed: Mapping[str, Item | Added], currency: str) -> Table | None:
         if isinstance(item, Added):
             return _own_row(key, item)
         monthly = item.money and item.money.per_month
+        made, flags = item.in_turn or item, flag_text(item)
+        if item.in_turn:
+            flags = _WORDS("items.flags", in_turn=flag_text(made) or None, alone=flags or None)
         return {
             "id": item.id,
             "change": item.title,
-            "action": f"{item.action} {item.assumes}".strip(),
-            "flags": flag_text(item),
+            "action": f"{made.action} {made.assumes}".strip(),
+            "flags": flags,
             "saving": _saving_words(item),
             "expected_share": item.saving.expected if item.saving else None,
             "basis": item.basis,

@@ -98,6 +98,7 @@ def as_csv(entries: Sequence[Mapping[str, Any]], synthetic: bool) -> str:
         changes = (("Set", entry["add"]), ("Remove", entry["remove"]))
         where = "" if entry["server"] == "server" else f" on the {entry['server']}"
         flags = "\n".join(f"{verb}{where}: {text}" for verb, text in changes if text)
+        flags = "\n".join(filter(None, [flags, entry["facts"].get("alone")]))
         shares = zip(("low", "expected", "high"), entry["shares"] or (), strict=False)
         row = {**entry["facts"], **entry, "flags": flags, "synthetic": synthetic}
         row |= {f"saving_{bound}": round(share, 4) for bound, share in shares}

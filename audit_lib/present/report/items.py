@@ -14,6 +14,7 @@ from audit_lib.present.report.amounts import share_range as share_range
 from audit_lib.present.report.blocks import WORDS, Block, joined
 from audit_lib.roadmap.diagnosis import Item, Range
 from audit_lib.roadmap.judgement import Judged
+from audit_lib.roadmap.wording import flag_text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +77,8 @@ def _saving(shares: Range | None, basis: str) -> str:
 
 
 def _computed(item: Item, judged: Judged, currency: str) -> dict[str, Any]:
+    """The flags are those for a reader who makes the changes in the report's order."""
+    made = item.in_turn or item
     ledger, money, amounts = judged.diagnosis.ledger, item.money, []
     if money and money.per_million:
         amount = units.money(money.per_million.expected, ledger.unit)
@@ -101,20 +104,21 @@ def _computed(item: Item, judged: Judged, currency: str) -> dict[str, Any]:
         "money": ", or ".join(amounts),
         "effort": item.effort,
         "status": _status(item),
-        "action": item.action,
+        "action": made.action,
         "server": server_of(item.role),
-        "add": shell_command(flag_words(item.set_flags), item.set_env),
-        "remove": " ".join(item.remove_flags),
+        "add": shell_command(flag_words(made.set_flags), made.set_env),
+        "remove": " ".join(made.remove_flags),
         "anchor": f"{item.step}-{item.exhibit}",
         "facts": {
             "worth": f"{', or '.join(amounts)}. {money.note}" if money and amounts else "",
             "evidence": item.evidence,
-            "assumes": item.assumes,
+            "assumes": made.assumes,
             "latency": item.latency,
             "effort": item.effort.capitalize(),
             "risk": item.risk,
             "verify": item.verify,
-            "rollback": item.rollback,
+            "rollback": made.rollback,
+            "alone": WORDS("item.alone", flags=flag_text(item) or None) if item.in_turn else "",
             "formula": joined(formula, inputs and WORDS("item.inputs", inputs=inputs)),
         },
     }
@@ -137,8 +141,9 @@ def card(entry: Entry, drawn: Collection[str]) -> list[Block]:
     body = [*blocks.aside("judgement", entry.judgement), *blocks.paragraph(entry.action)]
     for key, flags in (("set", entry.add), ("remove", entry.remove)):
         if flags:
-            label = blocks.paragraph(WORDS(f"item.{key}", server=entry.server), look="label")
-            body += [*label, *blocks.code(flags)]
+            when = "in_turn" if entry.facts.get("alone") else "any_time"
+            label = WORDS(f"item.{when}.{key}", server=entry.server)
+            body += [*blocks.paragraph(label, look="label"), *blocks.code(flags)]
     body += blocks.pairs({WORDS(f"facts.{key}"): text for key, text in facts.items()}, see)
     return blocks.card(f"{entry.rank}. {entry.title}", f"item-{entry.rank}", body)
 
