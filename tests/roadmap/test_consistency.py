@@ -8,6 +8,7 @@ from audit_lib import open_audit
 from audit_lib.params.cost import Demand
 from audit_lib.present.report.items import card, entries
 from audit_lib.roadmap.levers.case import worded
+from audit_lib.roadmap.plans.describe import flat_row
 from audit_lib.roadmap.pricing import Budget, fleet_after, priced
 from audit_lib.roadmap.results import Item, Range
 from audit_lib.roadmap.wording import flag_text
@@ -185,3 +186,13 @@ def test_a_command_block_has_the_flags_for_making_the_changes_in_order(capped):
     assert "--cuda-graph-max-bs-decode 64" in fewer.facts["alone"]
     assert "Once the changes above are made, add" in str(card(fewer, ()))
     assert "Once the changes above" not in str(card(cap, ()))
+
+
+@pytest.mark.corpus
+def test_todays_latencies_are_the_measured_ones_wherever_its_measured_rate_stands(capped):
+    """The benchmark at concurrency 512 has a p95 TPOT of 38 ms and a p95 TTFT of 6,588 ms."""
+    today, kept = capped.results()["today"], flat_row(capped._study.plans().kept)
+    for row in (today, kept):
+        assert (row["p95_tpot_ms"], row["p95_ttft_ms"]) == pytest.approx((38, 6588), abs=0.5)
+    assert today["pools"][0]["p95_tpot_ms"] == today["p95_tpot_ms"]
+    assert "vary in length and arrive evenly" in capped.step("scope").answer().html

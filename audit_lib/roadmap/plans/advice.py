@@ -192,10 +192,11 @@ class Advice:
         best, planning = self.best, self.planning
         if best is None:
             return list(filter(None, [self.pools]))
-        need, peak = best.need, best.at_peak
+        need, peak = best.need, best.busiest
         figures = {"rate": best.tokens_per_s, "limit": describe.limit(best.tightest)}
         latency = {"tpot": need.p95_tpot(peak), "ttft": need.p95_ttft(peak) / 1e3}
-        found = [WORDS("carries", **figures, **latency), self.pools, self.following]
+        carries = WORDS("carries", **figures, **latency, measured=peak is not best.at_peak)
+        found = [carries, self.pools, self.following]
         if need.peak and not need.headroom and need.demand_from != "assumed":
             found.append(WORDS("no_spare"))
         if (gpu := best.deployment.gpu) and best.gpus % gpu.per_node:
@@ -216,7 +217,7 @@ class Advice:
             yield WORDS("unknown_gpus", names=planning.unknown_gpus, known=", ".join(GPUS))
         if best is None:
             return
-        wait, tpot = need.p95_ttft(best.at_peak), need.p95_tpot(best.at_peak)
+        wait, tpot = need.p95_ttft(best.busiest), need.p95_tpot(best.busiest)
         now = planning.now.prediction if planning.now and planning.calibrated else None
         waits = wait > 2 * _SHORT_WAIT_MS and not need.p95_ttft_ms
         quicker = planning.under(p95_ttft_ms=_SHORT_WAIT_MS).plans if waits else ()

@@ -117,11 +117,8 @@ def _guesses_acceptance(fleet: Fleet) -> bool:
 
 def pool_row(pool: Pool) -> Row:
     """Rates are output tokens/s, also of a prefill server: those of the requests that it feeds."""
-    full, gpus, decodes = (
-        pool.fullest.prediction,
-        pool.workers.settings.gpus,
-        pool.role != "prefill",
-    )
+    full = pool.measured_for(pool.each) or pool.fullest.prediction
+    gpus, decodes = pool.workers.settings.gpus, pool.role != "prefill"
     weights, kv = _types(pool)
     return {
         "role": pool.role,
@@ -155,8 +152,8 @@ def _figures(fleet: Fleet) -> Row:
         "layout": layout(fleet),
         "monthly_cost": monthly and monthly.expected,
         "output_tokens_per_s": fleet.tokens_per_s,
-        "p95_tpot_ms": need.p95_tpot(fleet.at_peak),
-        "p95_ttft_ms": need.p95_ttft(fleet.at_peak),
+        "p95_tpot_ms": need.p95_tpot(fleet.busiest),
+        "p95_ttft_ms": need.p95_ttft(fleet.busiest),
         "limit": limit(fleet.tightest),
         "proven": fleet.proven,
     }
@@ -190,11 +187,16 @@ def plan_row(fleet: Fleet, planning: Planning) -> Row:
 
 
 def today_row(planning: Planning) -> Row | None:
-    """Today's fleet in the same form. It carries nothing if one request misses a latency target."""
+    """Today's fleet in the same form, but with the latencies of the measured load.
+
+    It carries nothing if one request misses a latency target.
+    """
     anyhow = planning.today or planning.under(p95_tpot_ms=None, p95_ttft_ms=None).today
     if not (anyhow and planning.calibrated):
         return None
-    row = plan_row(anyhow, planning)
+    row, need = plan_row(anyhow, planning), planning.need
+    if seen := planning.now and planning.now.prediction:
+        row |= {"p95_tpot_ms": need.p95_tpot(seen), "p95_ttft_ms": need.p95_ttft(seen)}
     return row if planning.today else row | {"output_tokens_per_s": 0.0}
 
 

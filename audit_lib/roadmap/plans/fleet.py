@@ -37,7 +37,8 @@ class Pool:
     """Like servers, each as full as the targets allow. `fixed` is how many run today.
 
     `proven` says that servers of this kind have been measured on this GPU. `shown` is what one of
-    these very servers was measured to carry, which outranks a lower prediction.
+    these very servers was measured to carry, which outranks a lower prediction. `seen` is the
+    measured load, if it had the need's lengths.
     """
 
     sweep: Sweep
@@ -46,6 +47,7 @@ class Pool:
     fixed: int | None = None
     proven: bool = True
     shown: float = 0.0
+    seen: Prediction | None = None
 
     @classmethod
     def of(cls, sweep: Sweep, need: Need, **search: int) -> Self | None:
@@ -68,6 +70,11 @@ class Pool:
     def each(self) -> float:
         """The output tokens/s that one server carries. A prefill server's are those it feeds."""
         return max(self.shown, self.fullest.tokens_per_s / self.workers.copies)
+
+    def measured_for(self, tokens_per_s: float) -> Prediction | None:
+        """The measured load, where only that shows that one server carries so much."""
+        modelled = self.fullest.tokens_per_s / self.workers.copies
+        return self.seen if min(tokens_per_s, self.shown) > modelled else None
 
     @cached_property
     def each_range(self) -> Range:
@@ -231,6 +238,13 @@ class Fleet:
             return asked
         found = self._whole.fullest(self.need, up_to=self.need.peak or math.inf)
         return found.prediction if found else next(self._whole.rising(self.need), self.fullest)
+
+    @property
+    def busiest(self) -> Prediction:
+        """The load whose latencies go with what the fleet is said to carry at the peak."""
+        peak = self.need.peak or 0
+        measured = (pool.measured_for(peak / pool.servers) for pool in self.pools)
+        return next(filter(None, measured), self.at_peak)
 
     def servers_by_hour(self) -> list[tuple[int, ...]]:
         return [tuple(pool.servers_for(hour) for pool in self.pools) for hour in self.need.hourly]

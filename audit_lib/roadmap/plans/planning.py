@@ -117,7 +117,8 @@ class Planning:
         sweeps = [sweep_of(self.base, self._calibration, role) for role in roles if self.whole]
         pools = [Pool.of(sweep, self.need) for sweep in sweeps]
         shown = self.need.shown or 0
-        found = (replace(pool, shown=shown / pool.workers.copies) for pool in pools if pool)
+        seen = self.now.prediction if self.now and self.need.lengths_from == "evidence" else None
+        found = (replace(p, shown=shown / p.workers.copies, seen=seen) for p in pools if p)
         return tuple(found) if all(pools) else ()
 
     @property
