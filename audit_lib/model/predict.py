@@ -10,6 +10,7 @@ from audit_lib.model.calibration import UNCALIBRATED, Calibration, Place
 from audit_lib.model.constants import ERRORS
 from audit_lib.model.deployment import TERMS, Deployment, Phase, Term, Workload
 from audit_lib.model.flow import Loop, loop
+from audit_lib.model.gpus import Gpu
 from audit_lib.model.ranges import Range
 from audit_lib.model.server import HeldBy
 from audit_lib.model.settings import Role
@@ -168,9 +169,14 @@ def _loop(
     elif not changes.same_model(base, deployment):
         calibration = _carried_over(calibration, speeds=False)
     elif deployment.gpu != base.gpu:
-        kernels = {gpu and (gpu.generation, gpu.nvlink) for gpu in (base.gpu, deployment.gpu)}
-        calibration = _carried_over(calibration, speeds=len(kernels) == 1)
+        calibration = _carried_over(calibration, speeds=_same_kernels(base.gpu, deployment.gpu))
     return loop(deployment, workload, calibration)
+
+
+def _same_kernels(one: Gpu | None, other: Gpu | None) -> bool:
+    if not (one and other) or (one.generation == "unknown" and one.name != other.name):
+        return False
+    return (one.generation, one.nvlink) == (other.generation, other.nvlink)
 
 
 @lru_cache(maxsize=64)
