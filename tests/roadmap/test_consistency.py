@@ -179,12 +179,13 @@ def test_a_command_block_has_the_flags_for_making_the_changes_in_order(capped):
     Graphs for 64 would therefore undo the first change.
     """
     study = capped._study
-    cap, fewer, *_ = entries(study.judged, study.notes, "USD")
+    cap, fewer, *_, alternative = entries(study.judged, study.notes, "USD")
     assert (cap.add, fewer.id) == ("--max-running-requests 1024", "fewer_gpus")
     assert "--tp-size 8" in fewer.add
     assert "cuda-graph" not in fewer.add + fewer.action + fewer.facts["rollback"]
     assert "--cuda-graph-max-bs-decode 64" in fewer.facts["alone"]
     assert "Once the changes above are made, add" in str(card(fewer, ()))
+    assert "by itself, without those above" in str(card(alternative, ()))
     assert "Once the changes above" not in str(card(cap, ()))
 
 

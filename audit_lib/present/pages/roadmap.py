@@ -1,6 +1,7 @@
 """Step 06: the verdict, and the changes to make in order."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import polars as pl
 
@@ -36,7 +37,7 @@ def page(study: Study, variant: str = BASELINE) -> Page:
             "ledger": lambda: _ledger(diagnosis),
             "savings": lambda: _savings(diagnosis),
             "items": lambda: _items(listed, currency),
-            "checks": lambda: _listed("checks", diagnosis.items),
+            "checks": lambda: _listed("checks", tuple(map(_as_made, diagnosis.items))),
             "launch": lambda: _launch(diagnosis),
             "wont_help": lambda: _listed("wont_help", diagnosis.wont_help),
         },
@@ -207,6 +208,12 @@ def _items(listed: Mapping[str, Item | Added], currency: str) -> Table | None:
     )
 
 
+def _as_made(item: Item) -> Item:
+    """With the way back, and the assumption, of the change as it is made after those above it."""
+    made = item.in_turn or item
+    return replace(item, rollback=made.rollback, assumes=made.assumes)
+
+
 def _listed(name: str, entries: tuple[object, ...]) -> Table | None:
     columns = _WORDS[f"{name}.columns"]
     rows = pl.DataFrame([{key: getattr(entry, key) for key in columns} for entry in entries])
@@ -227,7 +234,7 @@ def _assumptions(diagnosis: Diagnosis) -> Iterator[Assumption]:
         release=diagnosis.release if flagged else None,
         window=diagnosis.ledger.window or None,
     )
-    for item in (one for one in diagnosis.items if one.assumes):
+    for item in (one for one in map(_as_made, diagnosis.items) if one.assumes):
         key = "model.accept_length" if item.id == "speculation_on" else f"assume.{item.id}"
         yield Assumption(item.title, item.assumes, "assumed", key)
     yield from assumed(

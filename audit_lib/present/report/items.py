@@ -34,6 +34,7 @@ class Entry:
     status: str = ""
     action: str = ""
     server: str = "server"
+    when: str = "any_time"
     add: str = ""
     remove: str = ""
     anchor: str = ""
@@ -106,6 +107,7 @@ def _computed(item: Item, judged: Judged, currency: str) -> dict[str, Any]:
         "status": _status(item),
         "action": made.action,
         "server": server_of(item.role),
+        "when": "in_turn" if item.in_turn else "instead" if item.instead_of else "any_time",
         "add": shell_command(flag_words(made.set_flags), made.set_env),
         "remove": " ".join(made.remove_flags),
         "anchor": f"{item.step}-{item.exhibit}",
@@ -141,8 +143,7 @@ def card(entry: Entry, drawn: Collection[str]) -> list[Block]:
     body = [*blocks.aside("judgement", entry.judgement), *blocks.paragraph(entry.action)]
     for key, flags in (("set", entry.add), ("remove", entry.remove)):
         if flags:
-            when = "in_turn" if entry.facts.get("alone") else "any_time"
-            label = WORDS(f"item.{when}.{key}", server=entry.server)
+            label = WORDS(f"item.{entry.when}.{key}", server=entry.server)
             body += [*blocks.paragraph(label, look="label"), *blocks.code(flags)]
     body += blocks.pairs({WORDS(f"facts.{key}"): text for key, text in facts.items()}, see)
     return blocks.card(f"{entry.rank}. {entry.title}", f"item-{entry.rank}", body)
