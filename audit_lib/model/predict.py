@@ -10,6 +10,7 @@ from audit_lib.model.calibration import UNCALIBRATED, Calibration, Place
 from audit_lib.model.constants import ERRORS
 from audit_lib.model.deployment import TERMS, Deployment, Phase, Term, Workload
 from audit_lib.model.flow import Loop, loop
+from audit_lib.model.gpus import Gpu
 from audit_lib.model.ranges import Range
 from audit_lib.model.server import HeldBy
 from audit_lib.model.settings import Role
@@ -165,16 +166,32 @@ def _loop(
             return loop(deployment, workload, Calibration(calibration.constants))
         if changes.needs_arithmetic(base, deployment, calibration):
             return "arithmetic"
-    elif deployment.gpu != base.gpu or not changes.same_model(base, deployment):
-        calibration = _traffic_only(calibration)
+    elif not changes.same_model(base, deployment):
+        calibration = _carried_over(calibration, speeds=False)
+    elif deployment.gpu != base.gpu:
+        calibration = _carried_over(calibration, speeds=_same_kernels(base.gpu, deployment.gpu))
     return loop(deployment, workload, calibration)
 
 
+def _same_kernels(one: Gpu | None, other: Gpu | None) -> bool:
+    if not (one and other) or (one.generation == "unknown" and one.name != other.name):
+        return False
+    return (one.generation, one.nvlink) == (other.generation, other.nvlink)
+
+
 @lru_cache(maxsize=64)
-def _traffic_only(calibration: Calibration) -> Calibration:
-    """Speeds and sizes measured on one GPU or model say nothing of another. The traffic stays."""
-    return Calibration(
+def _carried_over(calibration: Calibration, speeds: bool) -> Calibration:
+    """What holds on another GPU or model: the traffic, and never the sizes of the pools.
+
+    How fast a server is against the model holds only on a GPU that runs the same kernels.
+    """
+    traffic = Calibration(
         calibration.constants,
         length_spread=calibration.length_spread,
         acceptance=calibration.acceptance,
+    )
+    if not speeds:
+        return traffic
+    return replace(
+        traffic, prefill=calibration.prefill, decode=calibration.decode, anchors=calibration.anchors
     )

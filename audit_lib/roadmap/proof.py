@@ -54,7 +54,10 @@ class Proof:
 
 @dataclass(frozen=True, eq=False)
 class Review:
-    """A re-measured change: one comparison for each workload, the main one first."""
+    """A change, with one comparison for each workload, the main one first.
+
+    One that never `ran` has no evidence beyond the model's config, and is only predicted.
+    """
 
     name: str
     based_on: str
@@ -62,6 +65,7 @@ class Review:
     proof: Proof
     predicted: Forecast
     mix: MixChange | None = None
+    ran: bool = True
 
     @property
     def balance(self) -> str:
@@ -82,7 +86,8 @@ def reviewed(study: Study, name: str) -> Review:
     tested = forecast(diagnosis, changed, first.headline) if first else None
     predicted = forecast(diagnosis, changed)
     proof = prove(diagnosis, variant.applies, first, variant.targets, (tested or predicted).saving)
-    return Review(name, based_on, comparisons, proof, predicted, mix_change(base, changed))
+    ran = any(file.kind != "model_config" for file in changed.evidence.files)
+    return Review(name, based_on, comparisons, proof, predicted, mix_change(base, changed), ran)
 
 
 def compare_variants(base: Measurements, other: Measurements) -> tuple[Comparison, ...]:
@@ -196,7 +201,7 @@ def broken_targets(result: Match, targets: Targets) -> list[str]:
 
 
 def _judge(result: Match, predicted: Range | None, targets: Targets) -> tuple[Outcome, str]:
-    """Only a measurement inside the predicted range confirms it."""
+    """Only a gain inside the predicted range is confirmed. A range may well allow for a loss."""
     if broken := broken_targets(result, targets):
         return "refuted", ADVICE("proof.misses", broken=broken)
     if predicted is None:
@@ -210,7 +215,8 @@ def _judge(result: Match, predicted: Range | None, targets: Targets) -> tuple[Ou
         return "refuted", ADVICE("proof.short", promise=promise)
     if at_worst > predicted.high:
         return "refuted", ADVICE("proof.better", promise=promise)
-    inside = predicted.low <= 1 - 1 / result.ratio <= predicted.high
-    if inside and result.standing in ("ahead", "behind"):
+    if result.standing == "behind":
+        return "refuted", ADVICE("proof.lost", promise=promise)
+    if predicted.low <= 1 - 1 / result.ratio <= predicted.high and result.standing == "ahead":
         return "confirmed", ADVICE("proof.inside", promise=promise)
     return "inconclusive", ADVICE("proof.open", promise=promise)

@@ -6,7 +6,9 @@ import pytest
 
 from audit_lib import open_audit
 from audit_lib.params.cost import Demand
+from audit_lib.present.report.items import card, entries
 from audit_lib.roadmap.levers.case import worded
+from audit_lib.roadmap.plans.describe import flat_row
 from audit_lib.roadmap.pricing import Budget, fleet_after, priced
 from audit_lib.roadmap.results import Item, Range
 from audit_lib.roadmap.wording import flag_text
@@ -135,3 +137,63 @@ def test_scrapes_around_a_test_ask_for_their_interval_and_then_give_its_load(res
     first = results(scrapes, scrape_interval_s=900, **stated)["roadmap"][0]
     # 1,956,571 tokens in 900 s, each 17.6 ms after the last.
     assert first["inputs"]["batch today"] == pytest.approx(1_956_571 / 900 * 0.0176, rel=0.1)
+
+
+@pytest.fixture(scope="module")
+def capped(corpus, tmp_path_factory):
+    """One server of 16 H100, measured up to its cap of 512 requests, under a far higher demand."""
+    folder = tmp_path_factory.mktemp("capped")
+    params = {
+        "name": "case",
+        "evidence": [str(corpus / one / "v4flash-h100x16-a2anone-*") for one in ("bench", "logs")],
+        "model": {"config": str(corpus / "models/deepseek-v4-flash.json")},
+        "hardware": {"gpu": "H100", "count": 16, "price_per_gpu_hour": 2},
+        "demand": {"peak_output_tokens_per_s": 40_000},
+    }
+    (folder / "params.yaml").write_text(json.dumps(params))
+    return open_audit(folder / "params.yaml", out_dir=folder)
+
+
+@pytest.mark.corpus
+@pytest.mark.parametrize("count", [8, 24])
+def test_a_count_that_fits_no_servers_says_what_would_be_predicted(capped, count):
+    said = repr(capped.what_if({"hardware.count": count}))
+    assert all(part in said for part in ("takes 16 GPUs", "`launch`", "a multiple of 16"))
+
+
+@pytest.mark.corpus
+def test_a_what_ifs_cost_answer_gives_its_prediction_and_no_unmeasured_limit(capped):
+    launch = "--tp-size 8 --dp-size 8 --ep-size 8 --enable-dp-attention"
+    smaller = capped.what_if({"hardware.count": 8, "launch": launch})
+    assert "on 8 GPUs" in repr(smaller)
+    for variant in smaller.variants:
+        said = smaller.step("cost", variant).answer().html
+        assert "We predict" in said
+        assert "not yet known" not in said
+
+
+@pytest.mark.corpus
+def test_a_command_block_has_the_flags_for_making_the_changes_in_order(capped):
+    """Eight ranks run 512 / 8 requests each today, and 1,024 / 8 once the cap is raised.
+
+    Graphs for 64 would therefore undo the first change.
+    """
+    study = capped._study
+    cap, fewer, *_, alternative = entries(study.judged, study.notes, "USD")
+    assert (cap.add, fewer.id) == ("--max-running-requests 1024", "fewer_gpus")
+    assert "--tp-size 8" in fewer.add
+    assert "cuda-graph" not in fewer.add + fewer.action + fewer.facts["rollback"]
+    assert "--cuda-graph-max-bs-decode 64" in fewer.facts["alone"]
+    assert "Once the changes above are made, add" in str(card(fewer, ()))
+    assert "by itself, without those above" in str(card(alternative, ()))
+    assert "Once the changes above" not in str(card(cap, ()))
+
+
+@pytest.mark.corpus
+def test_todays_latencies_are_the_measured_ones_wherever_its_measured_rate_stands(capped):
+    """The benchmark at concurrency 512 has a p95 TPOT of 38 ms and a p95 TTFT of 6,588 ms."""
+    today, kept = capped.results()["today"], flat_row(capped._study.plans().kept)
+    for row in (today, kept):
+        assert (row["p95_tpot_ms"], row["p95_ttft_ms"]) == pytest.approx((38, 6588), abs=0.5)
+    assert today["pools"][0]["p95_tpot_ms"] == today["p95_tpot_ms"]
+    assert "vary in length and arrive evenly" in capped.step("scope").answer().html
