@@ -1,6 +1,7 @@
 """SGLang's server log, of any release, also as docker, kubectl, Slurm or Ray relay it."""
 
 import re
+from itertools import chain
 
 from audit_lib.errors import EvidenceError
 from audit_lib.evidence.record import Record
@@ -16,7 +17,7 @@ from audit_lib.evidence.server_log.records import (
     Startup,
     Weights,
 )
-from audit_lib.evidence.server_log.sorting import ARGUMENTS, LogLines
+from audit_lib.evidence.server_log.sorting import ARGUMENTS, LogLines, stretches
 from audit_lib.evidence.source import HEAD_BYTES, Source
 from audit_lib.machine import map_ahead
 
@@ -63,8 +64,9 @@ def read(source: Source) -> list[Record]:
     from audit_lib.evidence.benchmark import reports_in
 
     log = LogLines(source)
-    for lines in map_ahead(lambda block: take_apart(collectors.lines_in(block)), source.blocks()):
-        log.add(lines)
+    blocks = map_ahead(lambda b: stretches(take_apart(collectors.lines_in(b))), source.blocks())
+    for stretch in chain.from_iterable(blocks):
+        log.add(stretch)
     reports = reports_in(log.report_lines, source.name)
     launches = tuple(filter(_says_something, (lines.finished() for lines in log.launches)))
     records = [*reports, *log.requests.records(source)]

@@ -1,5 +1,8 @@
 """Which launch each line of a log belongs to."""
 
+from itertools import pairwise
+from typing import NamedTuple
+
 import polars as pl
 
 from audit_lib.evidence.benchmark.text_report import MARKS as REPORT_MARKS
@@ -22,6 +25,44 @@ _ECHO = r"""['"](?:content|text|prompt|input|messages)['"]: ?['"\[]"""
 _MESSAGE = pl.col("message")
 
 
+class Stretch(NamedTuple):
+    """Lines up to the next `server_args` line, if there is one, by kind."""
+
+    requests: pl.DataFrame
+    others: pl.DataFrame
+    batches: pl.DataFrame
+    cut: bool
+    folded: bool
+    start: pl.DataFrame
+
+
+def stretches(lines: pl.DataFrame) -> list[Stretch]:
+    """All that can be done without the lines before these, and so in any thread.
+
+    Requests go first, so that no prompt is ever taken for the server's own words.
+    """
+    request = (_MESSAGE.str.find(REQUEST_LINE.pattern) < 300).fill_null(False)
+    lines = lines.with_columns(request=request, batch=_MESSAGE.str.contains(BATCH))
+    own = ~pl.col("request")
+    starts = lines.select(pl.arg_where(own & ~pl.col("batch") & _MESSAGE.str.contains(ARGUMENTS)))
+    found = []
+    for before, start in pairwise([-1, *starts.to_series(), lines.height]):
+        part = lines[before + 1 : start]
+        batches = part.filter(own, "batch").drop("request", "batch")
+        whole = batches.filter(_MESSAGE.str.contains(_WHOLE_BATCH))
+        found.append(
+            Stretch(
+                requests=part.filter("request").select("message", "time_s"),
+                others=part.filter(own, ~pl.col("batch")).drop("request"),
+                batches=parse_batches(whole),
+                cut=whole.height < batches.height,
+                folded=whole["message"].str.contains("x across cluster]", literal=True).any(),
+                start=lines[start : start + 1].select("origin", "time_s", "message"),
+            )
+        )
+    return found
+
+
 class LogLines:
     """Sorts lines into launches, by who relayed them and by the `server_args` lines between."""
 
@@ -33,30 +74,25 @@ class LogLines:
         self._current: dict[str, LaunchLines] = {}
         self._pools: dict[tuple[str, str], LaunchLines] = {}
 
-    def add(self, lines: pl.DataFrame) -> None:
-        lines = self._less_requests(lines).with_columns(batch=_MESSAGE.str.contains(BATCH))
-        starts = lines.select(pl.arg_where(~pl.col("batch") & _MESSAGE.str.contains(ARGUMENTS)))
-        done = 0
-        for start in starts.to_series():
-            self._add_between_starts(lines[done:start])
-            self._start(**lines.select("origin", "time_s", "message").row(start, named=True))
-            done = start + 1
-        self._add_between_starts(lines[done:])
-
-    def _less_requests(self, lines: pl.DataFrame) -> pl.DataFrame:
-        """Requests go first, so that no prompt is ever taken for the server's own words."""
-        is_request = (lines["message"].str.find(REQUEST_LINE.pattern) < 300).fill_null(False)
-        for message, time_s in lines.filter(is_request).select("message", "time_s").iter_rows():
+    def add(self, stretch: Stretch) -> None:
+        for message, time_s in stretch.requests.iter_rows():
             self.requests.add(message, time_s)
-        return lines.filter(~is_request)
+        if stretch.cut:
+            self.source.warn(WORDS("warnings.cut_batches"))
+        if stretch.folded:
+            self.source.doubt(WORDS("warnings.folded"))
+        self._add_others(stretch.others)
+        self._add_batches(stretch.batches)
+        for start in stretch.start.iter_rows():
+            self._start(*start)
 
-    def _add_between_starts(self, lines: pl.DataFrame) -> None:
-        others = lines.filter(~pl.col("batch"))
+    def _add_others(self, others: pl.DataFrame) -> None:
         self.report_lines += others.filter(_MESSAGE.str.contains(REPORT_MARKS))["message"].to_list()
         others = others.filter(_MESSAGE.str.contains(MARKS), ~_MESSAGE.str.contains(_ECHO))
         for (origin,), own in others.group_by("origin", maintain_order=True):
             self._launch(str(origin)).others.append(own)
-        batches = self._whole_batches(lines.filter("batch").drop("batch"))
+
+    def _add_batches(self, batches: pl.DataFrame) -> None:
         for (origin,), own in batches.group_by("origin", maintain_order=True):
             launch = self._launch(str(origin))
             if launch.settings and launch.settings.role != "unified":
@@ -71,14 +107,6 @@ class LogLines:
             self._current[origin] = LaunchLines()
             self.launches.append(self._current[origin])
         return self._current[origin]
-
-    def _whole_batches(self, lines: pl.DataFrame) -> pl.DataFrame:
-        whole = lines.filter(_MESSAGE.str.contains(_WHOLE_BATCH))
-        if whole.height < lines.height:
-            self.source.warn(WORDS("warnings.cut_batches"))
-        if whole["message"].str.contains("x across cluster]", literal=True).any():
-            self.source.doubt(WORDS("warnings.folded"))
-        return parse_batches(whole)
 
     def _start(self, origin: str, time_s: float | None, message: str) -> None:
         arguments, whole = parse_arguments(message.partition("server_args=")[2])
