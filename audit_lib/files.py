@@ -1,9 +1,11 @@
 """Writing that a kill or a full disk cannot leave half done, and a cache built on it."""
 
 import hashlib
+import io
 import json
 import os
 import pickle
+import sys
 import time
 import uuid
 import zlib
@@ -16,6 +18,7 @@ from typing import Any, TypeVar
 
 _T = TypeVar("_T")
 _REHASH_BELOW_BYTES = 8 * 2**20
+_SLICE_BYTES = 4 * 2**20
 _CHECKSUM_BYTES = 4
 _CLOCK_TICK_NS = 2 * 10**9
 
@@ -44,6 +47,17 @@ def _checksum(chunks: Iterable[bytes]) -> bytes:
     return reduce(lambda crc, chunk: zlib.crc32(chunk, crc), chunks, 0).to_bytes(_CHECKSUM_BYTES)
 
 
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """Polars copies a frame four times to pickle it, so a large one goes in slices."""
+        polars = sys.modules.get("polars")
+        if polars and type(value) is polars.DataFrame:
+            slices = min(value.height, value.estimated_size() // _SLICE_BYTES)
+            if slices > 2:
+                return polars.concat, (list(value.iter_slices(value.height // slices)),)
+        return NotImplemented
+
+
 @dataclass(frozen=True)
 class Cache:
     """Disposable results, each under a key that names all it depends on. No folder, no caching."""
@@ -65,7 +79,8 @@ class Cache:
                 return kept
         value = compute()
         with suppress(OSError):
-            pickled = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+            _Pickler(buffer := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
+            pickled = buffer.getvalue()
             write_whole(self.folder / key, _checksum([pickled]), pickled)
         return value
 

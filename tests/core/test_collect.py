@@ -5,8 +5,10 @@ import re
 import tarfile
 import zipfile
 
+import polars as pl
 import pytest
 
+from audit_lib import files
 from audit_lib.errors import AuditError
 from audit_lib.evidence import archives, limits
 from audit_lib.evidence.collect import collect, find, read_all
@@ -166,3 +168,10 @@ def test_a_full_disk_leaves_the_earlier_file_whole(tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         write_whole(tmp_path / "audit.json", "new")
     assert {p.name: p.read_text() for p in tmp_path.iterdir()} == {"audit.json": "old"}
+
+
+def test_a_large_frame_comes_back_whole_from_the_cache(tmp_path):
+    rows = pl.select(n=pl.int_range(700_001)).with_columns(pair=pl.concat_list("n", pl.lit(None)))
+    assert rows.estimated_size() > 3 * files._SLICE_BYTES
+    Cache(tmp_path).remember("rows", lambda: {"rows": rows})
+    assert Cache(tmp_path).remember("rows", dict)["rows"].equals(rows)
