@@ -6,7 +6,7 @@
 
 The input is the reference corpus's GB300 rank 0, tiled 20 times (605 MB of JSON). `--large` adds
 ten times that, and `--ranks` 8 and 64 ranks. Each run is one fresh process, imports included.
-`--release` takes turns with a checkout of the first release, and compares the best of three runs.
+`--release` takes nine turns with a checkout of the first release, and gives the median ratio.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 CHECKOUT = Path(__file__).parents[1]
 OURS = """
@@ -104,9 +105,8 @@ def main() -> None:
         base = ours("tiles", 20)
         if options.release:
             arguments = sys.executable, RELEASED, scratch / "tiles-20", options.release
-            turns = [(run("release, 20 tiles", *arguments), ours("tiles", 20)) for _ in range(3)]
-            then, now = map(min, zip(*turns, strict=True))
-            print(f"We take {now / then:.2f} of the release's time (goal: 1, in 400 MB)")
+            turns = [ours("tiles", 20) / run("release, 20 tiles", *arguments) for _ in range(9)]
+            print(f"We take {median(turns):.2f} of the release's time (goal: 1, in 400 MB)")
         if options.hta:
             peer = run("HTA, 20 tiles", options.hta, HTA, scratch / "tiles-20")
             print(f"HTA takes {peer / base:.1f} times as long (goal: 8, and we stay in 400 MB)")

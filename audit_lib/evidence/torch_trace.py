@@ -97,9 +97,7 @@ def read(source: Source) -> list[Record]:
 
 
 class _Tables:
-    """Keeps of each event its times and a number that stands for its `_label`."""
-
-    _label = attrgetter("ph", "cat", "name", "pid", "tid")
+    """Keeps of each event its times and a number that stands for its other fields."""
 
     def __init__(self) -> None:
         self._labels: dict[tuple[Any, ...], int] = defaultdict(count().__next__)
@@ -112,12 +110,13 @@ class _Tables:
         self.skipped = 0
 
     def add(self, events: list[Event]) -> None:
-        labels = np.fromiter(map(self._labels.__getitem__, map(self._label, events)), np.int32)
+        known = self._labels
+        labels = np.fromiter([known[e.ph, e.cat, e.name, e.pid, e.tid] for e in events], np.int32)
         new = list(islice(reversed(self._labels), len(self._labels) - len(self._table_of)))
         self._table_of = np.append(self._table_of, np.fromiter(map(_table, new[::-1]), np.int8))
         tables = self._table_of[labels]
-        ts = np.fromiter(map(attrgetter("ts"), events), np.float64, len(events))
-        dur = np.fromiter(map(attrgetter("dur"), events), np.float64, len(events))
+        ts = np.fromiter([e.ts for e in events], np.float64, len(events))
+        dur = np.fromiter([e.dur for e in events], np.float64, len(events))
         sound = (np.abs(ts) < _LONGEST_US) & (dur >= 0) & (dur < _LONGEST_US)
         self.skipped += int((~sound & (tables == _ACTIVITY)).sum())
         start = _nanoseconds(np.where(sound, ts, 0))

@@ -15,7 +15,6 @@ from audit_lib.words import Words
 WORDS = Words(__file__)
 
 CHUNK_BYTES = 2**20
-_UNPACKED_AT_ONCE = 2**17
 
 
 def as_stream(chunks: Iterator[bytes]) -> io.BufferedReader:
@@ -34,7 +33,7 @@ def unpacked(path: Path, size_bytes: int, warn: Callable[[str], None]) -> Iterat
     limits.check_unpacked(size_bytes, size_bytes)
     size, stream = 0, _opened(path, size_bytes)
     try:
-        while chunk := stream.read1(_UNPACKED_AT_ONCE):
+        while chunk := stream.read1(CHUNK_BYTES):
             size += len(chunk)
             limits.check_unpacked(size, size_bytes)
             yield chunk
@@ -61,7 +60,7 @@ def _last_bytes(stream: Any, start: int) -> bytes:
     last = bytearray()
     with suppress(EOFError, OSError):
         while start:
-            start -= len(stream.read1(min(start, _UNPACKED_AT_ONCE)))
+            start -= len(stream.read1(min(start, CHUNK_BYTES)))
         while byte := stream.read1(1):
             last += byte
     return bytes(last)
