@@ -46,6 +46,7 @@ STARTS = [
     ("", "H200", V3),
     ("", "B200", V3),
     ("", "MI355X", V3),
+    ("--chunked-prefill-size -1 --max-prefill-tokens 2048", "H200", V3),
     ("--ep-size 2", "H100", QWEN),
     ("--ep-size 2", "B200", QWEN),
     ("--speculative-algorithm EAGLE --max-running-requests 256", "H200", V3),

@@ -183,3 +183,10 @@ def test_the_default_fraction_follows_sglang_s_formula(flags, gpu, fraction):
     start = deployed(flags, gpu)
     found = rules.resolve(start.main.settings, start.release, start.gpu, start.model)
     assert found.mem_fraction == pytest.approx(fraction, abs=0.002)
+
+
+def test_room_for_a_prefill_pass_never_lowers_the_token_budget():
+    unchunked = deployed("--chunked-prefill-size -1 --max-prefill-tokens 8192")
+    assert isinstance(recipes.prefill_pass(unchunked, "unified", 4096), recipes.Refused)
+    edit = recipes.prefill_pass(unchunked, "unified", 8192)
+    assert edit.applied(unchunked).main.settings.args["max_prefill_tokens"] == 8193

@@ -35,6 +35,8 @@ def prefill_pass(deployment: Deployment, role: Role, tokens: int) -> Edit | Refu
     now = running(deployment, role)
     chunk = now.args.get("chunked_prefill_size")
     if now.role != "decode" and isinstance(chunk, int) and not 0 < chunk <= tokens:
+        if (now.positive("max_prefill_tokens") or 0) > tokens:
+            return ALREADY
         budget: Flags = {"--max-prefill-tokens": tokens + 1}
         return flags(deployment, role, budget, notes=[WORDS("notes.budget")])
     return prefill_chunk(deployment, role, tokens)
