@@ -1,10 +1,12 @@
 """Runs notebooks with papermill, in kernels of this very Python."""
 
 import logging
+import math
 import os
 import pickle
 import sys
 import tempfile
+import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -87,7 +89,7 @@ class Kernel:
     def execute(self, notebook: Path, target: Path, parameters: Mapping[str, Any]) -> None:
         """The executed copy is kept at `target`, also when it fails."""
         if self._used:
-            self._run(_FORGET)
+            self._run(_FORGET, limit_s=_START_S)
         self._used = True
         try:
             papermill.execute_notebook(
@@ -121,7 +123,8 @@ class Kernel:
         answered = self._run(_JUPYTER + f"answer({str(path)!r})")
         return pickle.loads(path.read_bytes()) if answered else None
 
-    def _run(self, code: str) -> bool:
+    def _run(self, code: str, limit_s: float = math.inf) -> bool:
+        deadline = time.monotonic() + limit_s
         self._manager.disconnect()
         client = self._manager.blocking_client()
         try:
@@ -129,6 +132,8 @@ class Kernel:
             while self._manager.is_alive():
                 with suppress(Empty):
                     return bool(client.get_shell_msg(timeout=1)["content"]["status"] == "ok")
+                if time.monotonic() > deadline:
+                    raise TimeoutError("Timeout waiting for reply")
             return False
         finally:
             client.stop_channels()
