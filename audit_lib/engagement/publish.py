@@ -49,18 +49,15 @@ def publish(inputs: Inputs, run: Run, study: Study, ahead: Draft | None = None) 
     if inputs.identity() != run.record["inputs_digest"]:
         raise AuditError("The evidence changed during this run. Start again once it is complete.")
     notes = Notes.load(inputs.home.notes_file)
-    made = ahead if ahead and ahead.notes == notes else draft(inputs, run, study)
+    made = ahead if ahead and ahead.notes == notes else draft(inputs, run, study, notes)
     write_papers(run.folder)
     for name, content in made.files.items():
         write_whole(run.folder / name, content)
-    run.update(
-        inputs=inputs.record()["inputs"], notes=made.notes.model_dump(), finished=made.finished
-    )
+    run.update(inputs=inputs.record()["inputs"], notes=notes.model_dump(), finished=made.finished)
     inputs.home.drop_stale_cache()
 
 
-def draft(inputs: Inputs, run: Run, study: Study) -> Draft:
-    notes = Notes.load(inputs.home.notes_file)
+def draft(inputs: Inputs, run: Run, study: Study, notes: Notes) -> Draft:
     study = study.under(notes)
     pages = {step: page_of(step, study) for step in STEPS}
     results = results_of(study, pages, notes, run)

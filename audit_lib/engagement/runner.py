@@ -82,7 +82,7 @@ def _analyse_in_kernel(inputs: Inputs, name: str) -> None:
 
 
 def _draft_in_kernel(inputs: Inputs, run: Run) -> Draft:
-    return draft(inputs, run, study_for(inputs))
+    return draft(inputs, run, study_for(inputs), inputs.notes())
 
 
 @contextmanager
