@@ -15,8 +15,7 @@ from audit_lib.errors import AuditError
 from audit_lib.files import write_whole
 from audit_lib.params.loading import validate
 from audit_lib.params.notes import Added, Note, Notes
-from audit_lib.present.report.amounts import share_range
-from audit_lib.roadmap.results import Range
+from audit_lib.present.report.amounts import own_saving, share_range
 from audit_lib.words import Words
 from audit_lib.workspace import Deployment
 
@@ -100,8 +99,8 @@ def listed(notes: Notes) -> pl.DataFrame:
 
 def own_item(item: Added) -> str:
     parts = [item.title, item.reason]
-    if saving := item.saving:
-        parts.append(f"Saving: {share_range(Range(saving.low, saving.expected, saving.high))}")
+    if saving := own_saving(item):
+        parts.append(f"Saving: {share_range(saving)}")
     text = " ".join(f"{part.rstrip('.')}." for part in parts)
     return f"{text} Flags: {item.flags}" if item.flags else text
 

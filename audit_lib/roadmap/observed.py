@@ -100,7 +100,7 @@ def _pauses(facts: Facts) -> Figures:
     pausing = min(1, load.prefill_stall_share / activity.prefill_share) if split else 1
     return {
         "passes": round(load.prefill_passes * pausing),
-        "step_ms": activity.token_ms * (activity.accept_length or 1),
+        "step_ms": activity.step_ms,
         "duration_s": load.duration_s,
     }
 

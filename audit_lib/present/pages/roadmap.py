@@ -10,6 +10,7 @@ from audit_lib.params import BASELINE
 from audit_lib.params.notes import Added
 from audit_lib.present import charts
 from audit_lib.present.page import Assumption, Chart, Page, Table, assumed
+from audit_lib.present.report.amounts import own_saving
 from audit_lib.roadmap.diagnosis import Diagnosis, Item, Range
 from audit_lib.roadmap.floors import NEAR
 from audit_lib.roadmap.levers import WORTHWHILE
@@ -61,11 +62,6 @@ def _in_order(study: Study, variant: str) -> dict[str, Item | Added]:
         return found
     own = {key: found.get(key) or study.notes.added[key] for key in study.judged.order}
     return own | found
-
-
-def _own_saving(item: Added) -> Range | None:
-    saving = item.saving
-    return Range(saving.low, saving.expected, saving.high) if saving else None
 
 
 def _first(diagnosis: Diagnosis, listed: Mapping[str, Item | Added]) -> str:
@@ -158,7 +154,7 @@ def _saving_words(item: Item) -> str:
 
 
 def _own_row(key: str, item: Added) -> dict[str, object]:
-    saving = _own_saving(item)
+    saving = own_saving(item)
     return {
         "id": key,
         "change": item.title,

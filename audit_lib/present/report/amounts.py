@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from audit_lib.model.ranges import Range
+from audit_lib.params.notes import Added
 from audit_lib.roadmap.diagnosis import Diagnosis
 
 GPU_SECONDS = "GPU-seconds"
@@ -53,3 +54,8 @@ def share_range(saving: Range | None) -> str:
         return "not estimated"
     low, expected, high = (f"{round(100 * share)}%" for share in saving)
     return expected if low == high else f"{expected} ({low} to {high})"
+
+
+def own_saving(item: Added) -> Range | None:
+    """The saving that the consultant gave for an item of their own."""
+    return Range(**item.saving.model_dump()) if item.saving else None

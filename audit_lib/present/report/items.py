@@ -9,6 +9,7 @@ from audit_lib.model.flags import flag_words
 from audit_lib.model.shell import shell_command
 from audit_lib.params.notes import Notes
 from audit_lib.present.report import blocks
+from audit_lib.present.report.amounts import own_saving
 from audit_lib.present.report.amounts import rounded as rounded
 from audit_lib.present.report.amounts import share_range as share_range
 from audit_lib.present.report.blocks import WORDS, Block, joined
@@ -59,7 +60,7 @@ def entries(judged: Judged, notes: Notes, currency: str) -> list[Entry]:
 
 def _own(notes: Notes, name: str) -> dict[str, Any]:
     added = notes.added[name]
-    shares = Range(**added.saving.model_dump()) if added.saving else None
+    shares = own_saving(added)
     return {
         "title": added.title,
         "saving": _saving(shares, "judged"),
